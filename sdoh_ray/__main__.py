@@ -1,0 +1,3 @@
+from sdoh_ray.cli.main import main
+
+main()

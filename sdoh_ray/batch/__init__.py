@@ -1,0 +1,1 @@
+"""Scoring files of notes on Ray Data."""

@@ -1,0 +1,1 @@
+"""The `sdoh` command: argument parsing and terminal output."""

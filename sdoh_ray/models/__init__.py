@@ -1,0 +1,1 @@
+"""The stages of a cascade, their folders and their runtimes."""

@@ -1,0 +1,10 @@
+# The first two layers of a small model of Llama's architecture: for tests.
+kind: llm
+base: HuggingFaceTB/SmolLM2-135M-Instruct
+layers: 2
+lora_rank: 8
+lora_dropout: 0
+epochs: 2
+batch_size: 16
+learning_rate: 2.0e-3
+checkpoint_seconds: 3

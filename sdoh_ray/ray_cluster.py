@@ -1,0 +1,194 @@
+"""Join a Ray cluster or start a private one, and learn what it can give."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+from sdoh_ray.errors import UserError, first_line
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_PRIVATE_ENVIRONMENT = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to loopback
+    "GLOO_SOCKET_IFNAME": _LOOPBACK,
+    "NCCL_SOCKET_IFNAME": _LOOPBACK,
+    "VLLM_HOST_IP": "127.0.0.1",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working folder, notes and all
+}
+_PRIVATE = "sdoh_private"  # a resource that marks such a cluster
+
+
+def cluster_address(address: str | None) -> str | None:
+    """The cluster that the user named, if any. `local` asks for a private one even for a small input."""
+    return address or os.environ.get("RAY_ADDRESS") or None
+
+
+@contextmanager
+def connect(address: str | None = None) -> Iterator[None]:
+    """Be connected to Ray, quietly. A private instance listens on loopback and contacts nothing."""
+    address = cluster_address(address) or "local"
+    if address == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        os.environ.update(_PRIVATE_ENVIRONMENT)
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    os.environ.setdefault(
+        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25"
+    )  # a checkpoint waits for the next check
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    logging.disable(logging.CRITICAL)  # Ray's libraries reset their loggers' levels whenever they start
+    try:
+        if address == "local":
+            _start_private()
+        else:
+            _join(address)
+        yield
+    except Exception as error:
+        raise _user_error_in(error) or error from None
+    finally:
+        ray.shutdown()
+        logging.disable(logging.NOTSET)
+
+
+def _start_private() -> None:
+    import ray
+    from ray._private import node, ray_constants
+
+    # The API server asks cloud metadata addresses about this machine, whatever the settings say. Nothing
+    # here needs it, nor the autoscaler's monitor, and Ray has no option to leave either out.
+    with (
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        patch.object(node.Node, "start_api_server"),
+        patch.object(node.Node, "start_monitor"),
+    ):
+        ray.init("local", resources={_PRIVATE: 1}, include_dashboard=False, log_to_driver=False)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, log_to_driver=False)
+    except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
+        raise UserError(
+            f"Cannot join the Ray cluster at {address} ({first_line(error)}). Give its head's HOST:6379 "
+            "and set RAY_AUTH_TOKEN, or submit the command as a job."
+        ) from None
+
+
+def _user_error_in(error: BaseException) -> UserError | None:
+    """The user's mistake that a worker raised, out of Ray's wrappers."""
+    pending: list = [error]
+    seen = set()
+    while pending:
+        inner = pending.pop()
+        if type(inner) is UserError:
+            return inner
+        if inner is not None and id(inner) not in seen:
+            seen.add(id(inner))
+            pending += [inner.__cause__, inner.__context__, getattr(inner, "cause", None)]
+            pending += getattr(inner, "worker_failures", {}).values()
+    return None
+
+
+def is_private() -> bool:
+    import ray
+
+    return _PRIVATE in ray.cluster_resources()
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """The resources of each node that is up, and of each that the autoscaler may come to have."""
+
+    nodes: list[dict[str, float]]
+    possible: list[dict[str, float]]
+
+    @classmethod
+    def of_cluster(cls) -> "Capacity":
+        import ray
+        from ray._private.state import state
+
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        config = state.get_cluster_config()
+        possible = [
+            dict(group.resources)
+            for group in (config.node_group_configs if config else [])
+            for _ in range(group.max_count if group.max_count >= 0 else 10_000)
+        ]
+        return cls(nodes, possible or nodes)
+
+    def now(self, resource: str) -> float:
+        return sum(node.get(resource, 0) for node in self.nodes)
+
+    def most(self, resource: str) -> float:
+        return max(self.now(resource), sum(node.get(resource, 0) for node in self.possible))
+
+    def smallest_node(self, resource: str) -> float:
+        return min((node[resource] for node in self.nodes + self.possible if node.get(resource)), default=0)
+
+    def gpu_bytes(self) -> int | None:
+        """The memory of the smallest GPU. It is unknown until a node with one is up."""
+        import ray
+
+        if not self.now("GPU"):
+            return None
+        kinds = {
+            next((key for key in node if key.startswith("accelerator_type:")), None)
+            for node in self.nodes
+            if node.get("GPU")
+        }
+        ask = ray.remote(num_cpus=0, num_gpus=0.001, max_calls=1)(_gpu_bytes)
+        return min(
+            ray.get([ask.options(resources={kind: 0.001} if kind else None).remote() for kind in kinds])
+        )
+
+    def check(self, count: int, resource: str, each: float, what: str) -> None:
+        """Stop now if Ray would wait for ever to place `count` workers."""
+        fits = max(
+            sum(node.get(resource, 0) // each for node in nodes) for nodes in (self.nodes, self.possible)
+        )
+        if fits < count:
+            raise UserError(
+                f"This needs {count} {what} of {each:g} {resource} each, and the cluster can hold {fits:g}. "
+                "Ask for fewer, or add nodes."
+            )
+
+
+def check_visible(uri: str, what: str) -> None:
+    """Stop now unless every node that takes work can see a path."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    if is_private():
+        return
+    exists = ray.remote(num_cpus=0)(_exists)
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+    answers = ray.get([exists.options(scheduling_strategy=place).remote(uri) for place in places])
+    for node, answer in zip(nodes, answers, strict=True):
+        if not answer:
+            raise UserError(
+                f"The node {node['NodeManagerAddress']} cannot see {what} {uri}. "
+                "Put it on an object store or on a mount that every node has."
+            )
+
+
+def _gpu_bytes() -> int:
+    import torch
+
+    return torch.cuda.get_device_properties(0).total_memory
+
+
+def _exists(uri: str) -> bool:
+    from sdoh_ray.storage import locate
+
+    try:
+        return locate(uri).exists()
+    except Exception:  # each store has its own errors for missing credentials
+        return False

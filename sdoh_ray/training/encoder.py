@@ -1,0 +1,98 @@
+"""The encoder classifier in training."""
+
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from torch import Tensor
+from transformers import AutoConfig, AutoTokenizer, BertConfig
+
+from sdoh_ray.data.labelled import Example
+from sdoh_ray.errors import UserError
+from sdoh_ray.models.encoder import EncoderConfig, Inputs
+from sdoh_ray.models.folder import TOKENIZER, WEIGHTS
+from sdoh_ray.models.network import Network
+from sdoh_ray.models.windows import windowed
+from sdoh_ray.training.job import Job
+from sdoh_ray.training.learner import Learner, highest, tag_loss
+from sdoh_ray.training.settings import EncoderSettings
+
+
+class EncoderLearner(Learner):
+    def __init__(self, job: Job, settings: EncoderSettings) -> None:
+        super().__init__()
+        if settings.head.padding >= settings.head.kernel:
+            raise UserError("Bad setting head.padding: it must be less than head.kernel.")
+        self.job = job
+        self.title = "Binary encoder gate" if settings.binary else "Multilabel encoder"
+        pretrained = job.base.fetch() if job.base else None
+        if pretrained:
+            tokenizer = AutoTokenizer.from_pretrained(pretrained).backend_tokenizer
+            transformer = AutoConfig.from_pretrained(pretrained)
+        else:
+            tokenizer = word_tokenizer([example.text for example in job.train])
+            transformer = BertConfig(
+                vocab_size=tokenizer.get_vocab_size(),
+                hidden_size=64,
+                intermediate_size=128,
+                num_hidden_layers=1,
+                num_attention_heads=2,
+            )
+        self.tokenizer = windowed(tokenizer, settings.window)
+        self.config = EncoderConfig(
+            labels=job.labels,
+            thresholds=[],
+            transformer=transformer.to_diff_dict(),
+            base=job.base,
+            lora_rank=settings.lora_rank,
+            head=settings.head,
+            window=settings.window,
+            features=job.features,
+        )
+        self.network = Network(self.config, pretrained)
+        if not settings.transformer_dropout:
+            for module in self.network.transformer.modules():
+                if isinstance(module, torch.nn.Dropout):
+                    module.p = 0.0
+        # Few sentences have a tag. Starting from that saves the first steps.
+        torch.nn.init.constant_(self.network.head.output.bias, -2)
+
+    def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
+        annotate = (lambda texts: [self.job.spans[text] for text in texts]) if self.job.features else None
+        inputs = Inputs([example.text for example in examples], self.tokenizer, self.config, annotate)
+        logits = self.network.run(inputs.batch(np.arange(len(inputs.lengths))))
+        logits = highest(logits, inputs.firsts)
+        return tag_loss(logits, examples, self.job.labels), logits
+
+    def save(self, folder: Path, weights: dict[str, Tensor], thresholds: list[float]) -> None:
+        config = self.config.model_copy(update={"thresholds": thresholds})
+        if config.lora_rank and config.base and config.base.revision:
+            tensors = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
+        else:  # there is no hub model to lean on, so the folder holds every weight
+            self.load_state_dict(weights, strict=False)
+            if config.lora_rank:
+                self.network.merge_adapter()
+            tensors = self.network.state_dict()
+            config = config.model_copy(update={"base": None, "lora_rank": 0})
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / WEIGHTS)
+        self.tokenizer.save(str(folder / TOKENIZER), pretty=False)
+        config.write(folder)
+
+
+def word_tokenizer(texts: Sequence[str]) -> Tokenizer:
+    """A tokenizer of the texts' commonest words, spelling out the rest, for a model with no base."""
+    normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    counts = Counter(
+        word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
+    )
+    letters = [chr(code) for code in range(33, 127)]
+    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{letter}" for letter in letters)]
+    pieces += [word for word, _ in counts.most_common(8000)]
+    tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(dict.fromkeys(pieces))}))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return tokenizer

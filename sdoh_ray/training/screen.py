@@ -1,0 +1,100 @@
+"""Fit the screen to a labeller's scores."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import torch
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from torch import Tensor, nn
+from torch.nn import functional
+from transformers import AutoModel, AutoTokenizer
+
+from sdoh_ray.cascade import Stage
+from sdoh_ray.labels import LabelSet
+from sdoh_ray.models.devices import pad
+from sdoh_ray.models.encoder import Encoder
+from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, write_card
+from sdoh_ray.models.hub import Pretrained
+from sdoh_ray.models.network import load_network
+from sdoh_ray.models.screen import ScreenConfig, word_bags
+
+EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"  # where no stage is an encoder
+WIDTH = 64
+STEPS = 3000
+BATCH = 96
+PIECE_DROPOUT = 0.1
+NOISE = 0.3  # on the embeddings, so that a word's neighbours in meaning pass with it
+
+
+class ScreenNetwork(nn.Module):
+    """The table is a projection of pretrained embeddings, so that words never seen here get a fair row."""
+
+    def __init__(self, embeddings: Tensor, outputs: int) -> None:
+        super().__init__()
+        self.embeddings = functional.normalize(embeddings - embeddings.mean(dim=0), dim=1) * 8
+        self.projection = nn.Sequential(nn.Linear(embeddings.shape[1], 128), nn.GELU(), nn.Linear(128, WIDTH))
+        self.hidden = nn.Linear(WIDTH, 2 * WIDTH)
+        self.output = nn.Linear(2 * WIDTH, outputs)
+
+    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
+        distinct, places = ids.unique(return_inverse=True)
+        embeddings = self.embeddings[distinct]
+        rows = self.projection(embeddings + torch.randn_like(embeddings) * NOISE).relu()
+        pooled = functional.embedding_bag(places[mask], rows, mask.sum(1).cumsum(0) - mask.sum(1), mode="max")
+        return self.output(self.hidden(functional.dropout(pooled, 0.1)).relu())
+
+
+def fit_screen(
+    folder: Path, sentences: pa.Array, scores: np.ndarray, labels: LabelSet, stages: list[Stage]
+) -> None:
+    """Write a screen that predicts `scores`, the labeller's per category, from the sentences' word pieces."""
+    torch.manual_seed(0)
+    random = np.random.default_rng(0)
+    tokenizer, embeddings = _pretrained_pieces(stages)
+    words, pieces = word_bags(sentences, tokenizer)
+    of_word = np.split(pieces.items, pieces.offsets[1:-1])
+    rows = [
+        np.concatenate([of_word[w] for w in own])[:512] for own in np.split(words.items, words.offsets[1:-1])
+    ]
+
+    # Sentences with findings are drawn as often as all the others together.
+    weights = scores.max(axis=1) / scores.max(axis=1).sum() + 1 / len(scores)
+    drawn = random.choice(len(rows), (STEPS, BATCH), p=weights / weights.sum())
+    network = ScreenNetwork(embeddings, scores.shape[1])
+    optimizer = torch.optim.AdamW(network.parameters(), 3e-3, weight_decay=0.05, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS, pct_start=0.1)
+    for batch in drawn:
+        ids, mask = pad([rows[i] for i in batch])
+        mask &= random.random(mask.shape) >= PIECE_DROPOUT
+        logits = network(torch.from_numpy(ids), torch.from_numpy(mask))
+        functional.binary_cross_entropy_with_logits(logits, torch.from_numpy(scores[batch])).backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+
+    folder.mkdir(parents=True)
+    tensors = {
+        name: p.detach() for name, p in network.named_parameters() if not name.startswith("projection")
+    }
+    save_file(
+        tensors | {"table": network.projection(network.embeddings).relu().half().detach()}, folder / WEIGHTS
+    )
+    tokenizer.save(str(folder / TOKENIZER), pretty=False)
+    categories = LabelSet(categories=dict.fromkeys(labels.categories))
+    ScreenConfig(labels=categories, thresholds=[0.5] * scores.shape[1]).write(folder)
+    write_card(folder, "Screen", {"Data": f"Fitted to a labeller's scores on {len(rows):,} sentences."})
+
+
+def _pretrained_pieces(stages: list[Stage]) -> tuple[Tokenizer, Tensor]:
+    if encoder := next((stage for stage in stages if isinstance(stage, Encoder)), None):
+        tokenizer = Tokenizer.from_file(str(encoder.folder / TOKENIZER))
+        transformer = load_network(encoder.folder).transformer
+    else:
+        folder = Pretrained.pin(EMBEDDINGS).fetch()
+        tokenizer = AutoTokenizer.from_pretrained(folder).backend_tokenizer
+        transformer = AutoModel.from_pretrained(folder)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer, transformer.get_input_embeddings().weight.detach().float()

@@ -1,0 +1,43 @@
+"""`sdoh train`: labelled files in, a model folder out."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from sdoh_ray.data.labelled import read_examples
+from sdoh_ray.ray_cluster import connect
+from sdoh_ray.storage import locate, new_folder
+from sdoh_ray.training.job import Job
+from sdoh_ray.training.prompted import write_untrained
+from sdoh_ray.training.settings import LlmSettings, Settings
+
+
+def train(
+    data: Sequence[str],
+    output: str,
+    settings: Settings,
+    workers: int = 1,
+    address: str | None = None,
+    encoding: str = "utf-8",
+    on_plan: Callable[[str], None] = lambda plan: None,
+    on_step: Callable[[dict], None] = lambda state: None,
+) -> list[dict]:
+    """Train on Ray Train, resuming from `OUTPUT.checkpoints` if that is there. Returns a row per epoch."""
+    target = locate(output)
+    storage = target.with_name(f"{target.name}.checkpoints")
+    with new_folder(target) as draft:
+        if isinstance(settings, LlmSettings) and not settings.is_trained:
+            write_untrained(draft, settings)
+            return []
+        examples, labels = read_examples(data, settings.labels, encoding)
+        job = Job.plan(settings, labels, examples)
+        with connect(address):
+            from sdoh_ray.training.ray_train import Workers, train_model
+
+            sized = Workers.fitting(settings, workers)
+            if plan := sized.plan(job):
+                on_plan(plan)
+            state = train_model(job, draft, sized, storage, on_step)
+    storage.fs.rm((storage / job.key(workers)).path, recursive=True)
+    with suppress(OSError):  # it stays if it holds another job's checkpoints
+        storage.rmdir(recursive=False)
+    return state["history"]
