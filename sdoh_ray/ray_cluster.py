@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from unittest.mock import patch
 
 from sdoh_ray.errors import UserError, first_line
@@ -36,23 +37,35 @@ def connect(address: str | None = None) -> Iterator[None]:
     os.environ.setdefault(
         "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25"
     )  # a checkpoint waits for the next check
-    import ray
+    with _stderr_closed():
+        import ray
 
     if ray.is_initialized():
         yield
         return
     logging.disable(logging.CRITICAL)  # Ray's libraries reset their loggers' levels whenever they start
     try:
-        if address == "local":
-            _start_private()
-        else:
-            _join(address)
+        with _stderr_closed():
+            _start_private() if address == "local" else _join(address)
         yield
     except Exception as error:
         raise _user_error_in(error) or error from None
     finally:
         ray.shutdown()
         logging.disable(logging.NOTSET)
+
+
+@contextmanager
+def _stderr_closed() -> Iterator[None]:
+    """Ray's C++ core writes notices straight to the descriptor as it starts."""
+    saved = os.dup(2)
+    with Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _start_private() -> None:

@@ -8,3 +8,4 @@ window: 512
 validation_share: 0.25
 head: {kernel: 6, stride: 2, padding: 1, pooling: 2, dropout: 0.3}
 gpus_per_worker: 0.25
+keep_best: loss

@@ -58,6 +58,8 @@ class EncoderLearner(Learner):
             for module in self.network.transformer.modules():
                 if isinstance(module, torch.nn.Dropout):
                     module.p = 0.0
+        if not pretrained:  # random positions would drown out the words
+            torch.nn.init.zeros_(self.network.transformer.embeddings.position_embeddings.weight)
         # Few sentences have a tag. Starting from that saves the first steps.
         torch.nn.init.constant_(self.network.head.output.bias, -2)
 
@@ -84,15 +86,11 @@ class EncoderLearner(Learner):
 
 
 def word_tokenizer(texts: Sequence[str]) -> Tokenizer:
-    """A tokenizer of the texts' commonest words, spelling out the rest, for a model with no base."""
+    """For a model with no base: a token for each word that the texts have twice, and one for all the rest."""
     normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    counts = Counter(
-        word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text))
-    )
-    letters = [chr(code) for code in range(33, 127)]
-    pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *letters, *(f"##{letter}" for letter in letters)]
-    pieces += [word for word, _ in counts.most_common(8000)]
-    tokenizer = Tokenizer(models.WordPiece({piece: i for i, piece in enumerate(dict.fromkeys(pieces))}))
+    counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(word for word, n in counts.most_common(8000) if n > 1)]
+    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(words)}, "[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizer, splitter
     tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
     return tokenizer

@@ -66,10 +66,9 @@ class Job:
             repr((self.settings, self.base, self.features, rows, workers)).encode()
         ).hexdigest()[:12]
 
-    def write_card(self, folder: Path, title: str, history: list[dict]) -> None:
+    def write_card(self, folder: Path, title: str, best: dict) -> None:
         counts = Counter(tag for example in self.train for tag in example.tags)
         files = sorted({PurePosixPath(example.source).name for example in self.train})
-        best = min(history, key=lambda epoch: epoch["validation_loss"])
         settings = self.settings.model_dump(exclude={"about", "labels", "resources", "template"})
         write_card(
             folder,
@@ -79,8 +78,8 @@ class Job:
                 "Data": f"{len(self.train):,} training and {len(self.validation):,} validation sentences from "
                 f"{', '.join(files)}.\n\n| tag | training sentences |\n|---|---|\n"
                 + "\n".join(f"| {tag} | {count} |" for tag, count in sorted(counts.items())),
-                "Training": f"Epoch {best['epoch']} had the lowest validation loss, "
-                f"{best['validation_loss']:.4f}, and was kept.\n\n"
+                "Training": f"Epoch {best['epoch']} was kept, with a validation loss of "
+                f"{best['validation_loss']:.4f}.\n\n"
                 + "\n".join(f"    {key}: {value}" for key, value in settings.items()),
             },
         )

@@ -29,6 +29,7 @@ class State:
     steps: int
     step: int = 0
     history: list[dict[str, Any]] = field(default_factory=list)  # a row per epoch
+    best_epoch: int = 0
     thresholds: list[float] = field(default_factory=list)  # of the best epoch
 
 
@@ -39,7 +40,7 @@ def fit(
     on_checkpoint: Callable[[Path], None] | None = None,
     on_step: Callable[[State], None] = lambda state: None,
 ) -> State:
-    """Train, and write the epoch with the lowest validation loss into `folder` as a model.
+    """Train, and write the best epoch into `folder` as a model.
 
     Batches and dropout follow from the seed and the step, so a resumed run ends as an unbroken one does.
     """
@@ -48,6 +49,7 @@ def fit(
     per_epoch = -(-len(job.train) // settings.batch_size)
     state = State(steps=per_epoch * settings.epochs)
     torch.manual_seed(settings.seed)
+    torch.set_flush_denormal(True)  # gradients of easy sentences underflow, which slows a CPU down
     engine = _engine(job, state.steps)
     best: dict[str, Tensor] = {}
     if resume:
@@ -75,7 +77,7 @@ def fit(
     if rank == 0:
         folder.mkdir(parents=True, exist_ok=True)
         engine.learner.save(folder, best, state.thresholds)
-        job.write_card(folder, engine.learner.title, state.history)
+        job.write_card(folder, engine.learner.title, state.history[state.best_epoch - 1])
     return state
 
 
@@ -123,10 +125,11 @@ def _validate(engine: Engine, job: Job, state: State) -> bool:
         present = truth.any(axis=0)
         epoch["macro_f1"] = float(f1_by_column(truth, given >= 0.5)[present].sum() / max(present.sum(), 1))
         thresholds = list(map(_best_threshold, truth.T, given.T))
-    is_best = all(epoch["validation_loss"] < earlier["validation_loss"] for earlier in state.history)
     state.history.append(epoch)
+    by_f1 = job.settings.keep_best == "f1"
+    is_best = epoch is max(state.history, key=lambda e: (by_f1 * e.get("macro_f1", 0), -e["validation_loss"]))
     if is_best:
-        state.thresholds = thresholds
+        state.best_epoch, state.thresholds = len(state.history), thresholds
     return is_best
 
 

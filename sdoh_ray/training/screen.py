@@ -22,7 +22,7 @@ from sdoh_ray.models.screen import ScreenConfig, word_bags
 
 EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"  # where no stage is an encoder
 WIDTH = 64
-STEPS = 3000
+MOST_STEPS = 4000
 BATCH = 96
 PIECE_DROPOUT = 0.1
 NOISE = 0.3  # on the embeddings, so that a word's neighbours in meaning pass with it
@@ -61,10 +61,11 @@ def fit_screen(
 
     # Sentences with findings are drawn as often as all the others together.
     weights = scores.max(axis=1) / scores.max(axis=1).sum() + 1 / len(scores)
-    drawn = random.choice(len(rows), (STEPS, BATCH), p=weights / weights.sum())
+    steps = min(MOST_STEPS, 200 + len(rows) // 10)
+    drawn = random.choice(len(rows), (steps, BATCH), p=weights / weights.sum())
     network = ScreenNetwork(embeddings, scores.shape[1])
     optimizer = torch.optim.AdamW(network.parameters(), 3e-3, weight_decay=0.05, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=STEPS, pct_start=0.1)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for batch in drawn:
         ids, mask = pad([rows[i] for i in batch])
         mask &= random.random(mask.shape) >= PIECE_DROPOUT

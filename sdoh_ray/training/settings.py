@@ -26,6 +26,7 @@ class CommonSettings(BaseModel, extra="forbid"):
     lora_rank: int = Field(0, ge=0)
     positives_only: bool = False
     validation_share: float = Field(0.1, gt=0, lt=1)
+    keep_best: Literal["f1", "loss"] = "f1"  # on the validation sentences
     seed: int = Field(0, ge=0, lt=2**31)
     checkpoint_seconds: float = Field(120, ge=0)
     gpus_per_worker: float = Field(1, ge=0, le=1)  # where the cluster has any
