@@ -21,7 +21,15 @@ FACTS = {
     "support_minus": ["lives alone", "is lonely and isolated"],
     "transportation_resource": ["has no ride to clinic", "cannot pay the bus fare"],
 }
-MEDICAL = ["has a cough", "is febrile", "takes aspirin", "has no rash", "was given fluids", "is stable", "has knee pain"]
+MEDICAL = [
+    "has a cough",
+    "is febrile",
+    "takes aspirin",
+    "has no rash",
+    "was given fluids",
+    "is stable",
+    "has knee pain",
+]
 SUBJECTS = ["She", "He", "The patient", "Pt", "This woman", "This man"]
 ENDINGS = ["", " today", " at present", " per the chart", " as before", " by report", " again", " this week"]
 
@@ -69,12 +77,13 @@ def read_rows(folder, *columns):
 
 def job_for(data, preset, *overrides):
     from sdoh_ray.data.labelled import read_examples
+    from sdoh_ray.data.splits import Split
     from sdoh_ray.training.job import Job
     from sdoh_ray.training.settings import load_settings
 
     settings = load_settings(preset, overrides)
     examples, labels = read_examples([str(data)], settings.labels)
-    return Job.plan(settings, labels, examples)
+    return Job.plan(settings, labels, Split.stratified(examples, labels, settings.split, settings.seed))
 
 
 def train_here(folder, data, preset, *overrides):

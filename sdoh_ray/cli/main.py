@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from sdoh_ray.cli import scoring, training
+from sdoh_ray.cli import experiments, scoring, training
 from sdoh_ray.errors import UserError
 
 app = typer.Typer(
@@ -20,6 +20,9 @@ for command in (
     scoring.score,
     training.train,
     training.cascade,
+    experiments.evaluate,
+    experiments.crossval,
+    experiments.ablate,
 ):
     app.command()(command)
 

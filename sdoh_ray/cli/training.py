@@ -9,11 +9,10 @@ from sdoh_ray.cli import options as o
 
 def train(
     output: o.Output,
-    data: Annotated[
-        list[str] | None, Argument(help="Labelled sentences. A few-shot model needs none.")
-    ] = None,
+    data: Annotated[list[str] | None, Argument(help="Labelled sentences. A few-shot model needs none.")] = None,
     preset: o.Preset = "encoder",
     overrides: o.Overrides = None,
+    splits: o.Splits = None,
     workers: o.Workers = 1,
     address: o.Address = None,
     encoding: o.Encoding = "utf-8",
@@ -34,7 +33,7 @@ def train(
                 state["steps"],
             )
 
-        history = train(data or (), output, settings, workers, address, encoding, display.note, on_step)
+        history = train(data or (), output, settings, splits, workers, address, encoding, display.note, on_step)
     if history:
         display.table(list(history[0]), [list(epoch.values()) for epoch in history])
     display.say(f"Saved the model in {output}")
@@ -42,22 +41,16 @@ def train(
 
 def cascade(
     labeller: Annotated[str, Option(help="The labeller, or a cascade whose stages to calibrate anew.")],
-    notes: Annotated[
-        list[str], Option(metavar="INPUT...", help="Unlabelled notes like those you will score.")
-    ],
+    notes: Annotated[list[str], Option(metavar="INPUT...", help="Unlabelled notes like those you will score.")],
     output: o.Output,
     more_notes: Annotated[list[str] | None, Argument(hidden=True, metavar="")] = None,
     gate: Annotated[str | None, Option(help="A binary model to put before the labeller.")] = None,
     screen: Annotated[bool, Option(help="Fit a screen, and put it first.")] = True,
-    budget: Annotated[
-        float, Option(min=0, max=0.5, help="The share of findings that the gates may lose.")
-    ] = 0.01,
+    budget: Annotated[float, Option(min=0, max=0.5, help="The share of findings that the gates may lose.")] = 0.01,
     examples: Annotated[
         list[str] | None, Option(help="A table of sentences rich in your rare labels, to add to ours.")
     ] = None,
-    max_sentences: Annotated[
-        int, Option(min=100, help="How many of the notes' sentences to label.")
-    ] = 200_000,
+    max_sentences: Annotated[int, Option(min=100, help="How many of the notes' sentences to label.")] = 200_000,
     text_column: o.TextColumn = None,
     id_column: o.IdColumn = None,
     encoding: o.Encoding = "utf-8",
@@ -76,9 +69,7 @@ def cascade(
     model = load(labeller)
     gate_stage = load(gate).labeller if gate else model.gates["gate"].stage if "gate" in model.gates else None
     if not (screen or gate_stage):
-        raise UserError(
-            "With --no-screen and no --gate, nothing stands before the labeller. Give one of them."
-        )
+        raise UserError("With --no-screen and no --gate, nothing stands before the labeller. Give one of them.")
     with new_folder(output) as folder, display.progress("Reading the notes") as show:
         reading = Reading(text_column, id_column, encoding=encoding)
         sample = Sample.read(notes + (more_notes or []), reading, examples or (), max_sentences)

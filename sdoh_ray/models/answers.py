@@ -6,13 +6,9 @@ from collections.abc import Callable, Collection, Sequence
 from tokenizers import Tokenizer
 
 NONE = ("none", "-")
-Choose = Callable[
-    [list[list[int]], list[list[int]]], list[int]
-]  # rows and their allowed tokens, to a token each
+Choose = Callable[[list[list[int]], list[list[int]]], list[int]]  # rows and their allowed tokens, to a token each
 
-_Word = tuple[
-    tuple[int, ...], str | None, bool
-]  # tokens with the mark that follows; the tag; whether it ends the list
+_Word = tuple[tuple[int, ...], str | None, bool]  # tokens with the mark that follows; the tag; whether it ends the list
 
 
 class Answers:
@@ -62,9 +58,7 @@ class _List:
             self.words = []
         elif len(tokens) == self.depth:
             self.tags.append(str(tag))
-            self.words = (
-                [] if is_last else [word for word in self.all_words if word[1] not in (None, *self.tags)]
-            )
+            self.words = [] if is_last else [word for word in self.all_words if word[1] not in (None, *self.tags)]
             self.depth = 0
         if len(allowed := self.allowed()) == 1:
             self.take(allowed[0])

@@ -147,20 +147,14 @@ class Encoder:
 
     def _fill(self, logits: np.ndarray, inputs: Inputs, chosen: np.ndarray, precise: bool) -> None:
         runtime = self.runtime
-        groups = [
-            chosen[i] for i in token_batches(inputs.lengths[chosen], runtime.batch_tokens, runtime.padded)
-        ]
+        groups = [chosen[i] for i in token_batches(inputs.lengths[chosen], runtime.batch_tokens, runtime.padded)]
         for start in range(0, len(groups), 64):  # bounds the memory that dense features take
             some = groups[start : start + 64]
-            logits[np.concatenate(some)] = np.concatenate(
-                runtime.logits(list(map(inputs.batch, some)), precise)
-            )
+            logits[np.concatenate(some)] = np.concatenate(runtime.logits(list(map(inputs.batch, some)), precise))
 
     def _is_close(self, logits: np.ndarray) -> np.ndarray:
         close = np.zeros(len(logits), bool)
-        for column, (category, threshold) in enumerate(
-            zip(self.labels.categories, self.thresholds, strict=True)
-        ):
+        for column, (category, threshold) in enumerate(zip(self.labels.categories, self.thresholds, strict=True)):
             above = logits[:, column] - logit(threshold)
             close |= np.abs(above) < RECHECK_WITHIN
             if len(attributes := self.labels.attribute_columns(category)) > 1:

@@ -16,11 +16,10 @@ CONFIG = "config.json"
 WEIGHTS = "model.safetensors"
 TOKENIZER = "tokenizer.json"
 CARD = "README.md"
+SPLITS = "splits"  # the rows that it was trained, validated and left to be tested on
 BUNDLED = "bundled"  # copies of what a stage would otherwise fetch
 
-_CAUTION = (
-    "This model is not validated for clinical decisions. Check it on your own notes before you rely on it."
-)
+_CAUTION = "This model is not validated for clinical decisions. Check it on your own notes before you rely on it."
 
 
 class Config(BaseModel, extra="forbid"):
@@ -83,7 +82,7 @@ def own_files(folder: Path) -> list[Path]:
         for path in folder.rglob("*")
         if path.is_file()
         and path.name != CARD
-        and not any(part == BUNDLED or part.startswith(".") for part in path.relative_to(folder).parts)
+        and not any(part in (BUNDLED, SPLITS) or part.startswith(".") for part in path.relative_to(folder).parts)
     )
 
 

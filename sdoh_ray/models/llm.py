@@ -1,6 +1,8 @@
 """The LLM stage: a prompt around each sentence, and a head or a generated list of tags for its scores."""
 
-from functools import cached_property
+import json
+import shutil
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, Protocol
@@ -36,13 +38,21 @@ class LlmConfig(StageConfig):
         folder = self.base.fetch(stage)
         if not self.layers:
             return folder
+        name = f"bases/{Path(self.base.name).name}-{self.base.revision}-{self.layers}"
+        return cached(name, partial(_keep_layers, folder, self.layers))
 
-        def shorten(draft: Path) -> None:
-            from sdoh_ray.models.llm_transformers import save_first_layers
 
-            save_first_layers(folder, self.layers, draft)
+def _keep_layers(base: Path, layers: int, folder: Path) -> None:
+    from safetensors.torch import load_file, save_file
 
-        return cached(f"bases/{Path(self.base.name).name}-{self.base.revision}-{self.layers}", shorten)
+    config = json.loads((base / "config.json").read_bytes())
+    dropped = tuple(f"model.layers.{layer}." for layer in range(layers, config["num_hidden_layers"]))
+    shards = map(load_file, base.glob("model*.safetensors"))
+    kept = {name: tensor for shard in shards for name, tensor in shard.items() if not name.startswith(dropped)}
+    save_file(kept, folder / WEIGHTS, {"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    for path in base.glob("tokenizer*"):
+        shutil.copyfile(path, folder / path.name)
 
 
 class Prompts:
@@ -56,9 +66,7 @@ class Prompts:
         )
         self.tokenizer = windowed(Tokenizer.from_str(tokenizer.to_str()), config.window)
         labels = config.labels
-        self.tags = [
-            tag.name for tag in labels.outputs if tag.attribute or not labels.attribute_columns(tag.category)
-        ]
+        self.tags = [tag.name for tag in labels.outputs if tag.attribute or not labels.attribute_columns(tag.category)]
         self.answers = Answers(tokenizer, self.tags, config.end_token)
 
     def rows(self, sentences: list[str]) -> tuple[list[list[int]], np.ndarray]:
@@ -73,9 +81,7 @@ class Prompts:
         rows = []
         for first in self.tokenizer.encode_batch_fast(spaced, add_special_tokens=False):
             rest = [
-                token
-                for window in first.overflowing
-                for token in window.ids[self.tokenizer.truncation["stride"] :]
+                token for window in first.overflowing for token in window.ids[self.tokenizer.truncation["stride"] :]
             ]
             rows.append(self.before + first.ids + rest + self.after)
         return rows
@@ -101,8 +107,7 @@ class Llm:
         self.adapter = None if config.method == "few-shot" else folder / ADAPTER
         check_files(
             folder,
-            [WEIGHTS] * (config.method == "head")
-            + [f"{ADAPTER}/adapter_model.safetensors"] * bool(self.adapter),
+            [WEIGHTS] * (config.method == "head") + [f"{ADAPTER}/adapter_model.safetensors"] * bool(self.adapter),
         )
         self.labels = config.labels
         self.thresholds = config.thresholds

@@ -35,9 +35,7 @@ class Shape:
                 config.get("tie_word_embeddings", False),
             )
         except (OSError, ValueError, KeyError):
-            raise UserError(
-                f"{folder} is not a model of Llama's architecture. Set base to one that is."
-            ) from None
+            raise UserError(f"{folder} is not a model of Llama's architecture. Set base to one that is.") from None
 
     @property
     def layer_parameters(self) -> int:
@@ -45,9 +43,7 @@ class Shape:
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer_parameters + self.hidden * (
-            1 + self.vocabulary * (1 if self.tied else 2)
-        )
+        return self.layers * self.layer_parameters + self.hidden * (1 + self.vocabulary * (1 if self.tied else 2))
 
     def adapter_parameters(self, rank: int) -> int:
         return self.layers * rank * (9 * self.hidden + 2 * self.key_value + 3 * self.intermediate)

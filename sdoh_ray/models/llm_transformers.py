@@ -1,7 +1,6 @@
 """Run an LLM with Transformers."""
 
 import copy
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,9 +33,7 @@ class TransformersEngine:
         self.on_gpu = model.device.type == "cuda"
         self.shared = len(prompt) if len(prompt) > 8 else 0
         if self.shared:
-            self.cache = model.model(
-                torch.tensor([prompt], device=model.device), use_cache=True
-            ).past_key_values
+            self.cache = model.model(torch.tensor([prompt], device=model.device), use_cache=True).past_key_values
 
     @torch.inference_mode()
     def last_states(self, rows: list[list[int]]) -> np.ndarray:
@@ -48,18 +45,14 @@ class TransformersEngine:
         tokens = sorted({token for some in allowed for token in some})
         logits = self.last_states(rows) @ self.model.lm_head.weight[tokens].float().cpu().numpy().T
         column = {token: i for i, token in enumerate(tokens)}
-        return [
-            max(some, key=lambda token: row[column[token]]) for row, some in zip(logits, allowed, strict=True)
-        ]
+        return [max(some, key=lambda token: row[column[token]]) for row, some in zip(logits, allowed, strict=True)]
 
     @torch.inference_mode()
     def generate(self, rows: list[list[int]], tokens: int) -> list[list[int]]:
         replies: list[list[int]] = [[] for _ in rows]
         for batch in token_batches(list(map(len, rows)), 8192, padded=False):
             ids = torch.tensor([rows[i] for i in batch], device=self.model.device)
-            done = self.model.generate(
-                ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False
-            )
+            done = self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False)
             for i, reply in zip(batch, done[:, ids.shape[1] :].tolist(), strict=True):
                 replies[i] = reply
         return replies
@@ -74,13 +67,5 @@ class TransformersEngine:
                 cache = copy.deepcopy(self.cache)
                 cache.batch_repeat_interleave(len(batch))
             ids = torch.from_numpy(ids).to(self.model.device)
-            states = self.model.model(
-                ids, past_key_values=cache, use_cache=cache is not None
-            ).last_hidden_state
+            states = self.model.model(ids, past_key_values=cache, use_cache=cache is not None).last_hidden_state
             yield batch, states[np.arange(len(batch)), lengths[batch] - 1]
-
-
-def save_first_layers(base: Path, layers: int | None, folder: Path) -> None:
-    AutoModelForCausalLM.from_pretrained(base, num_hidden_layers=layers).save_pretrained(folder)
-    for path in base.glob("tokenizer*"):
-        shutil.copyfile(path, folder / path.name)

@@ -27,9 +27,7 @@ class VllmEngine:
         if has_gpu():
             gpus = Shape.read(base).gpus_to_serve(torch.cuda.get_device_properties(0).total_memory)
             if gpus > torch.cuda.device_count():
-                raise UserError(
-                    f"This model needs {gpus} GPUs of this kind in one node. Use larger or more GPUs."
-                )
+                raise UserError(f"This model needs {gpus} GPUs of this kind in one node. Use larger or more GPUs.")
             options = {
                 "tensor_parallel_size": gpus,
                 "distributed_executor_backend": "mp" if gpus > 1 else None,
@@ -42,9 +40,7 @@ class VllmEngine:
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
             options |= {"enable_lora": True, "max_lora_rank": next(r for r in _RANKS if r >= rank)}
             self.request["lora_request"] = LoRARequest("sdoh", 1, str(adapter))
-        self.llm = LLM(
-            str(base), dtype="bfloat16", max_model_len=longest, enable_prefix_caching=True, **options
-        )
+        self.llm = LLM(str(base), dtype="bfloat16", max_model_len=longest, enable_prefix_caching=True, **options)
 
     def last_states(self, rows: list[list[int]]) -> np.ndarray:
         outputs = self.llm.encode(_prompts(rows), pooling_task="embed", **self.request)
@@ -61,10 +57,7 @@ class VllmEngine:
         from vllm import SamplingParams
 
         sampling = [SamplingParams(temperature=0, detokenize=False, **own) for own in options]
-        return [
-            list(done.outputs[0].token_ids)
-            for done in self.llm.generate(_prompts(rows), sampling, **self.request)
-        ]
+        return [list(done.outputs[0].token_ids) for done in self.llm.generate(_prompts(rows), sampling, **self.request)]
 
 
 def _prompts(rows: list[list[int]]) -> list[dict[str, list[int]]]:

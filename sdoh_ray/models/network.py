@@ -61,9 +61,7 @@ class Network(nn.Module):
         if config.lora_rank:
             from peft import LoraConfig, get_peft_model
 
-            lora = LoraConfig(
-                r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear"
-            )
+            lora = LoraConfig(r=config.lora_rank, lora_alpha=2 * config.lora_rank, target_modules="all-linear")
             self.transformer = get_peft_model(self.transformer, lora)
         self.feature_width = config.feature_width
         width = self.transformer.config.hidden_size + self.feature_width

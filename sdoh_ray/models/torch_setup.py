@@ -8,11 +8,7 @@ transformers.logging.disable_progress_bar()
 
 
 def best_device() -> torch.device:
-    return (
-        torch.device("cuda", torch.cuda.current_device())
-        if torch.cuda.is_available()
-        else torch.device("cpu")
-    )
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:

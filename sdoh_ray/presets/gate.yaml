@@ -6,3 +6,4 @@ epochs: 2
 learning_rate: 1.0e-3
 transformer_dropout: false
 gpus_per_worker: 0.25
+split: [0.9, 0.1]

@@ -5,7 +5,6 @@ epochs: 40
 learning_rate: 6.5e-6
 batch_size: 50
 window: 512
-validation_share: 0.25
 head: {kernel: 6, stride: 2, padding: 1, pooling: 2, dropout: 0.3}
 gpus_per_worker: 0.25
 keep_best: loss

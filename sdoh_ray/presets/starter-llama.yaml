@@ -7,3 +7,4 @@ epochs: 1
 batch_size: 16
 learning_rate: 6.0e-4
 head_learning_rate: 1.0e-3
+split: [0.9, 0.1]

@@ -8,3 +8,4 @@ epochs: 2
 batch_size: 16
 learning_rate: 2.0e-3
 checkpoint_seconds: 3
+split: [0.9, 0.1]

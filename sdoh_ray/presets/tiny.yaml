@@ -7,3 +7,4 @@ transformer_dropout: false
 head: {kernel: 1, padding: 0}
 checkpoint_seconds: 3
 gpus_per_worker: 0.25
+split: [0.9, 0.1]

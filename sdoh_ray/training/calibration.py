@@ -153,15 +153,10 @@ def _note_sentences(inputs: Sequence[str], reading: Reading, most: int) -> list[
         check_columns(source, reading)
     for table in read_notes(sources, reading):
         for note in table.select(["patient_id", "text"]).to_pylist():
-            chosen.append(
-                (_draw(note["text"]), _draw("apart" + (note["patient_id"] or note["text"])), note["text"])
-            )
+            chosen.append((_draw(note["text"]), _draw("apart" + (note["patient_id"] or note["text"])), note["text"]))
         chosen = _first(sorted(set(chosen)), most * 200)
     sentences = sentence_table([text for *_, text in chosen], reading.sentences).slice(0, most)
-    return [
-        (chosen[n][1], s)
-        for n, s in zip(*(sentences[c].to_pylist() for c in ("note", "sentence")), strict=True)
-    ]
+    return [(chosen[n][1], s) for n, s in zip(*(sentences[c].to_pylist() for c in ("note", "sentence")), strict=True)]
 
 
 def _first(notes: Iterable[tuple[float, float, str]], characters: int) -> list[tuple[float, float, str]]:
@@ -187,9 +182,7 @@ def _write_card(folder: Path, gates: list[str], budget: float, rows: list[dict])
             "About": about,
             "Calibration": f"The gates are set to lose at most {budget:.1%} of the labeller's findings. This is what "
             "passed them, among the sentences on which their thresholds were set.\n\n"
-            + "\n".join(
-                f"| {' | '.join(cells)} |" for cells in (rows[0], ["---"] * 3, *(r.values() for r in rows))
-            ),
+            + "\n".join(f"| {' | '.join(cells)} |" for cells in (rows[0], ["---"] * 3, *(r.values() for r in rows))),
             "Stages": "Each stage's folder has a card of its own.",
         },
     )

@@ -34,7 +34,7 @@ class EncoderLearner(Learner):
             tokenizer = AutoTokenizer.from_pretrained(pretrained).backend_tokenizer
             transformer = AutoConfig.from_pretrained(pretrained)
         else:
-            tokenizer = word_tokenizer([example.text for example in job.train])
+            tokenizer = word_tokenizer([example.text for example in job.split.train])
             transformer = BertConfig(
                 vocab_size=tokenizer.get_vocab_size(),
                 hidden_size=64,
@@ -64,8 +64,7 @@ class EncoderLearner(Learner):
         torch.nn.init.constant_(self.network.head.output.bias, -2)
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
-        annotate = (lambda texts: [self.job.spans[text] for text in texts]) if self.job.features else None
-        inputs = Inputs([example.text for example in examples], self.tokenizer, self.config, annotate)
+        inputs = Inputs([example.text for example in examples], self.tokenizer, self.config, self.job.annotate)
         logits = self.network.run(inputs.batch(np.arange(len(inputs.lengths))))
         logits = highest(logits, inputs.firsts)
         return tag_loss(logits, examples, self.job.labels), logits

@@ -39,9 +39,7 @@ class Engine:
 
     def _place(self) -> nn.Module:
         self.learner.to(self.device)
-        return (
-            nn.parallel.DistributedDataParallel(self.learner) if rank_and_workers()[1] > 1 else self.learner
-        )
+        return nn.parallel.DistributedDataParallel(self.learner) if rank_and_workers()[1] > 1 else self.learner
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
         with autocast(self.device):

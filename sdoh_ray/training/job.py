@@ -2,17 +2,18 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path, PurePosixPath
 
-from sdoh_ray.data.labelled import Example
-from sdoh_ray.data.splits import stratify
+from sdoh_ray.data.splits import Split
 from sdoh_ray.errors import UserError
 from sdoh_ray.labels import BINARY, LabelSet
-from sdoh_ray.models.encoder import FeatureConfig, FeatureSpan
+from sdoh_ray.models.encoder import Annotate, FeatureConfig, FeatureSpan
 from sdoh_ray.models.folder import write_card
 from sdoh_ray.models.hub import Pretrained
+from sdoh_ray.storage import locate
 from sdoh_ray.training.settings import EncoderSettings, Settings
 
 
@@ -21,61 +22,43 @@ class Job:
     settings: Settings
     labels: LabelSet
     base: Pretrained | None
-    train: list[Example]
-    validation: list[Example]
-    test: list[Example] = field(default_factory=list)  # scored at the end, by the chosen epoch
+    split: Split
     features: list[FeatureConfig] = field(default_factory=list)
     spans: dict[str, list[FeatureSpan]] = field(default_factory=dict)
 
     @classmethod
-    def plan(
-        cls,
-        settings: Settings,
-        labels: LabelSet,
-        examples: Sequence[Example],
-        validation: Sequence[Example] | None = None,
-        test: Sequence[Example] = (),
-    ) -> "Job":
-        """Without `validation`, a share of `examples` is set aside for it."""
-        if validation is None:
-            share = settings.validation_share
-            parts = stratify(examples, labels, [1 - share, share], settings.seed)
-            examples, validation = (
-                [e for e, p in zip(examples, parts, strict=True) if p == n] for n in (0, 1)
-            )
-        if not any(example.tags for example in examples):
-            raise UserError("No training sentence has a tag, so there is nothing to learn. Add some that do.")
+    def plan(cls, settings: Settings, labels: LabelSet, split: Split) -> "Job":
+        tags = {tag for example in split.train for tag in example.tags}
+        if not (tags and split.validation):
+            raise UserError("Training needs sentences with tags, and some for validation. Add more data.")
         if settings.positives_only:
-            examples = [example for example in examples if example.tags]
-            validation = [example for example in validation if example.tags] or validation
+            train, validation = ([e for e in part if e.tags] for part in (split.train, split.validation))
+            split = Split(train, validation or split.validation, split.test)
         is_binary = isinstance(settings, EncoderSettings) and settings.binary
-        return cls(
-            settings,
-            BINARY if is_binary else labels.seen_in(tag for example in examples for tag in example.tags),
-            Pretrained.pin(settings.base) if settings.base else None,
-            list(examples),
-            list(validation),
-            list(test),
-        )
+        base = Pretrained.pin(settings.base) if settings.base else None
+        return cls(settings, BINARY if is_binary else labels.seen_in(tags), base, split)
+
+    @property
+    def annotate(self) -> Annotate | None:
+        return (lambda texts: [self.spans[text] for text in texts]) if self.features else None
 
     def key(self, workers: int) -> str:
         """Equal for two jobs only if one may resume from the other's checkpoints."""
-        parts = (self.train, self.validation, self.test)
-        rows = [[(example.text, example.tags, example.adverse) for example in part] for part in parts]
-        return hashlib.sha256(
-            repr((self.settings, self.base, self.features, rows, workers)).encode()
-        ).hexdigest()[:12]
+        rows = [
+            [(example.text, example.tags, example.adverse) for example in part] for part in self.split.parts.values()
+        ]
+        return hashlib.sha256(repr((self.settings, self.base, self.features, rows, workers)).encode()).hexdigest()[:12]
 
     def write_card(self, folder: Path, title: str, best: dict) -> None:
-        counts = Counter(tag for example in self.train for tag in example.tags)
-        files = sorted({PurePosixPath(example.source).name for example in self.train})
-        settings = self.settings.model_dump(exclude={"about", "labels", "resources", "template"})
+        counts = Counter(tag for example in self.split.train for tag in example.tags)
+        files = sorted({PurePosixPath(example.source).name for example in self.split.train})
+        settings = self.settings.model_dump(exclude={"about", "labels", "resources", "feature_cache", "template"})
         write_card(
             folder,
             title,
             {
                 "About": self.settings.about,
-                "Data": f"{len(self.train):,} training and {len(self.validation):,} validation sentences from "
+                "Data": f"{len(self.split.train):,} training and {len(self.split.validation):,} validation sentences from "
                 f"{', '.join(files)}.\n\n| tag | training sentences |\n|---|---|\n"
                 + "\n".join(f"| {tag} | {count} |" for tag, count in sorted(counts.items())),
                 "Training": f"Epoch {best['epoch']} was kept, with a validation loss of "
@@ -83,3 +66,30 @@ class Job:
                 + "\n".join(f"    {key}: {value}" for key, value in settings.items()),
             },
         )
+
+
+def check_features(jobs: Iterable[Job]) -> None:
+    """Stop before Ray starts if a feature is unknown, or lacks its resource."""
+    if names := _feature_names(jobs := list(jobs)):
+        from sdoh_ray.features.featurize import check
+
+        check(names, getattr(jobs[0].settings, "resources", {}))
+
+
+def with_features(jobs: list[Job]) -> list[Job]:
+    """The jobs with their features, computed once for all of them."""
+    settings, names = jobs[0].settings, _feature_names(jobs)
+    if not (names and isinstance(settings, EncoderSettings)):
+        return jobs
+    from sdoh_ray.features.featurize import featurize
+
+    texts = sorted({example.text for job in jobs for part in job.split.parts.values() for example in part})
+    folder = locate(settings.feature_cache) if settings.feature_cache else None
+    select = cache(featurize(texts, names, settings.resources, folder).select)
+    selected = [select(tuple(_feature_names([job]))) for job in jobs]
+    return [replace(job, features=features, spans=spans) for job, (features, spans) in zip(jobs, selected, strict=True)]
+
+
+def _feature_names(jobs: list[Job]) -> list[str]:
+    encoders = [job.settings for job in jobs if isinstance(job.settings, EncoderSettings)]
+    return list(dict.fromkeys(name for settings in encoders for name in settings.features))

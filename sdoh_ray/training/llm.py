@@ -33,9 +33,7 @@ def llm_engine(job: Job, settings: LlmSettings, steps: int) -> Engine:
 
 
 def _load_whole(base: Path) -> nn.Module:
-    return AutoModelForCausalLM.from_pretrained(
-        base, dtype=fast_dtype(best_device()), device_map=best_device()
-    )
+    return AutoModelForCausalLM.from_pretrained(base, dtype=fast_dtype(best_device()), device_map=best_device())
 
 
 class LlmLearner(Learner):
@@ -79,16 +77,10 @@ class LlmLearner(Learner):
         answers = [self.prompts.answers.encode(self._tags(example)) for example in examples]
         states = self._states([prompt + answer[:-1] for prompt, answer in zip(prompts, answers, strict=True)])
         owners = np.repeat(np.arange(len(answers)), list(map(len, answers)))
-        places = np.concatenate(
-            [len(p) - 1 + np.arange(len(a)) for p, a in zip(prompts, answers, strict=True)]
-        )
+        places = np.concatenate([len(p) - 1 + np.arange(len(a)) for p, a in zip(prompts, answers, strict=True)])
         logits = self.peft.get_base_model().lm_head(states[owners, places]).float()
-        losses = cross_entropy(
-            logits, torch.tensor(np.concatenate(answers), device=logits.device), reduction="none"
-        )
-        return losses.new_zeros(len(answers)).index_add(
-            0, torch.tensor(owners, device=losses.device), losses
-        ), None
+        losses = cross_entropy(logits, torch.tensor(np.concatenate(answers), device=logits.device), reduction="none")
+        return losses.new_zeros(len(answers)).index_add(0, torch.tensor(owners, device=losses.device), losses), None
 
     def _states(self, rows: list[list[int]]) -> Tensor:
         ids = torch.from_numpy(pad(rows)[0]).to(best_device())  # causal attention never sees the padding
@@ -119,7 +111,7 @@ class LlmLearner(Learner):
 
 def _always_given(job: Job) -> LabelSet:
     """A written answer cannot leave an attribute open, so they are taught only if every row has them."""
-    tags = {job.labels.tags[name] for example in job.train for name in example.tags}
+    tags = {job.labels.tags[name] for example in job.split.train for name in example.tags}
     if any(not tag.attribute and job.labels.attribute_columns(tag.category) for tag in tags):
         return job.labels.seen_in(())
     return job.labels

@@ -46,7 +46,7 @@ def fit(
     """
     settings = job.settings
     rank, workers = rank_and_workers()
-    per_epoch = -(-len(job.train) // settings.batch_size)
+    per_epoch = -(-len(job.split.train) // settings.batch_size)
     state = State(steps=per_epoch * settings.epochs)
     torch.manual_seed(settings.seed)
     torch.set_flush_denormal(True)  # gradients of easy sentences underflow, which slows a CPU down
@@ -93,9 +93,9 @@ def _engine(job: Job, steps: int) -> Engine:
 def _epoch_batches(job: Job, epoch: int) -> list[list[Example]]:
     """Shuffled batches, each of sentences of about one length, since padding costs as much as text."""
     random = np.random.default_rng([job.settings.seed, epoch])
-    lengths = np.array([len(example.text) for example in job.train])
+    lengths = np.array([len(example.text) for example in job.split.train])
     order = np.argsort(lengths * random.uniform(0.85, 1.15, len(lengths)))
-    batches = _chunks([job.train[i] for i in order], job.settings.batch_size)
+    batches = _chunks([job.split.train[i] for i in order], job.settings.batch_size)
     return [batches[i] for i in random.permutation(len(batches))]
 
 
@@ -105,7 +105,7 @@ def _validate(engine: Engine, job: Job, state: State) -> bool:
     engine.learner.eval()
     seen: list[Example] = []
     loss, scores = 0.0, []
-    for batch in _chunks(sorted(job.validation, key=lambda e: len(e.text)), job.settings.batch_size):
+    for batch in _chunks(sorted(job.split.validation, key=lambda e: len(e.text)), job.settings.batch_size):
         own = batch[rank::workers]
         with torch.no_grad():
             losses, logits = engine.forward(own or batch[:1])
@@ -115,7 +115,7 @@ def _validate(engine: Engine, job: Job, state: State) -> bool:
             scores += logits[: len(own), : len(job.labels.categories)].float().sigmoid().tolist()
     all_seen, all_losses, all_scores = zip(*_gather((seen, loss, scores)), strict=True)
 
-    epoch = {"epoch": len(state.history) + 1, "validation_loss": sum(all_losses) / len(job.validation)}
+    epoch = {"epoch": len(state.history) + 1, "validation_loss": sum(all_losses) / len(job.split.validation)}
     if not np.isfinite(epoch["validation_loss"]):
         raise UserError("Training diverged. Try a lower rate, as in --set learning_rate=1e-5.")
     thresholds = [0.5] * len(job.labels.categories)

@@ -28,9 +28,7 @@ def llm_config(settings: LlmSettings, labels: LabelSet, base: Pretrained) -> tup
         if not tokenizer.chat_template:
             raise UserError(f"{base.name} has no chat format. Add --set chat=false.")
         # The prompt's last line opens the answer, so it goes into the model's own turn.
-        question, _, opening = (
-            prompt.rpartition("\n") if _TEXT not in prompt.rpartition("\n")[2] else (prompt, "", "")
-        )
+        question, _, opening = prompt.rpartition("\n") if _TEXT not in prompt.rpartition("\n")[2] else (prompt, "", "")
         turns = [{"role": "user", "content": question}]
         prompt = tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True) + opening
     elif tokenizer("a").input_ids[0] == tokenizer.bos_token_id:
@@ -52,38 +50,28 @@ def write_untrained(folder: Path, settings: LlmSettings) -> None:
     """A few-shot model, or one around someone else's adapter. Both answer with categories by default."""
     if settings.labels and not settings.template:
         raise UserError("The built-in prompt defines the SDoH categories only. Add --set template=FILE.")
-    config, tokenizer = llm_config(
-        settings, settings.labels or SDOH.seen_in(()), Pretrained.pin(settings.base)
-    )
+    config, tokenizer = llm_config(settings, settings.labels or SDOH.seen_in(()), Pretrained.pin(settings.base))
     if settings.adapter:
         source = Pretrained.pin(settings.adapter).fetch()
         (folder / ADAPTER).mkdir()
         for name in ("adapter_config.json", "adapter_model.safetensors"):
             if not (source / name).exists():
-                raise UserError(
-                    f"{settings.adapter} has no {name}. Give a PEFT adapter saved as safetensors."
-                )
+                raise UserError(f"{settings.adapter} has no {name}. Give a PEFT adapter saved as safetensors.")
             shutil.copyfile(source / name, folder / ADAPTER / name)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
     config.write(folder)
     used = f"`{settings.base}`" + (f" with the adapter `{settings.adapter}`" if settings.adapter else "")
-    write_card(
-        folder, "Prompted LLM", {"About": settings.about, "Model": f"{used}. sdoh-ray did not train it."}
-    )
+    write_card(folder, "Prompted LLM", {"About": settings.about, "Model": f"{used}. sdoh-ray did not train it."})
 
 
 def _render(settings: LlmSettings, labels: LabelSet) -> str:
     default = PROMPTS / f"{'few-shot' if settings.method == 'adapter' else settings.method}.jinja"
     name = settings.template or default
     try:
-        template = SandboxedEnvironment(undefined=StrictUndefined).from_string(
-            locate(name).read_text("utf-8")
-        )
+        template = SandboxedEnvironment(undefined=StrictUndefined).from_string(locate(name).read_text("utf-8"))
         prompt = template.render(text=_TEXT, labels=_LABELS, tags=list(labels.tags)).partition(_LABELS)[0]
     except (OSError, ValueError, TemplateError) as error:
-        raise UserError(
-            f"Cannot use the template {name} ({first_line(error)}). docs/llm.md shows one."
-        ) from None
+        raise UserError(f"Cannot use the template {name} ({first_line(error)}). docs/llm.md shows one.") from None
     if prompt.count(_TEXT) != 1:
         raise UserError(f"The template {name} must hold {{{{ text }}}} exactly once.")
     return prompt.rstrip(" ")

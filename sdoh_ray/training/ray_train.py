@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import tempfile
 import threading
 import time
@@ -52,7 +51,7 @@ class Workers:
 
     def plan(self, job: Job) -> str | None:
         """For an LLM, the memory that each worker will need. Stops if it has less."""
-        if not isinstance(job.settings, LlmSettings):
+        if not (isinstance(job.settings, LlmSettings) and job.settings.is_trained):
             return None
         if job.settings.is_sharded(self.count):
             require("deepspeed", "deepspeed")
@@ -80,9 +79,7 @@ def claim_storage(storage: UPath) -> None:
         marker.unlink()
 
 
-def run(
-    job: Job, workers: Workers, storage: UPath, progress: Queue | None = None, keep_model: bool = True
-) -> UPath:
+def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = None) -> UPath:
     """Train, and return the last checkpoint. The same job takes up its earlier checkpoints in `storage`."""
     name = job.key(workers.count)
     trainer = TorchTrainer(
@@ -92,7 +89,6 @@ def run(
             "job": ray.put(job),
             "cpus": workers.cpus,
             "progress": progress,
-            "keep": keep_model,
         },
         torch_config=_NoRendezvous() if is_private() or workers.count == 1 else TorchConfig(),
         scaling_config=train.ScalingConfig(
@@ -114,9 +110,7 @@ def run(
     return storage / name / Path(result.checkpoint.path).name
 
 
-def train_model(
-    job: Job, output: Path, workers: Workers, storage: UPath, show: Callable[[dict], None]
-) -> dict:
+def train_model(job: Job, output: Path, workers: Workers, storage: UPath, show: Callable[[dict], None]) -> dict:
     """Train one model into `output`, and remove its checkpoints. Returns the final state."""
     claim_storage(storage)
     with _relay(show) as progress:
@@ -170,9 +164,7 @@ def _meet(url: str) -> None:
     context = train.get_context()
     rank, workers = context.get_world_rank(), context.get_world_size()
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(workers))
-    distributed.init_process_group(
-        "nccl" if cuda.is_available() else "gloo", url, rank=rank, world_size=workers
-    )
+    distributed.init_process_group("nccl" if cuda.is_available() else "gloo", url, rank=rank, world_size=workers)
 
 
 def _train_in_worker(config: dict[str, Any]) -> None:
@@ -210,6 +202,4 @@ def _fit_and_report(job: Job, config: dict[str, Any]) -> None:
         state = fit(job, final / MODEL, resume, on_checkpoint, on_step)
         if is_first:
             (final / RESULT).write_text(json.dumps(asdict(state)))
-            if not config["keep"]:
-                shutil.rmtree(final / MODEL)
         on_checkpoint(final)

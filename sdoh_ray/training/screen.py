@@ -46,18 +46,14 @@ class ScreenNetwork(nn.Module):
         return self.output(self.hidden(functional.dropout(pooled, 0.1)).relu())
 
 
-def fit_screen(
-    folder: Path, sentences: pa.Array, scores: np.ndarray, labels: LabelSet, stages: list[Stage]
-) -> None:
+def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: LabelSet, stages: list[Stage]) -> None:
     """Write a screen that predicts `scores`, the labeller's per category, from the sentences' word pieces."""
     torch.manual_seed(0)
     random = np.random.default_rng(0)
     tokenizer, embeddings = _pretrained_pieces(stages)
     words, pieces = word_bags(sentences, tokenizer)
     of_word = np.split(pieces.items, pieces.offsets[1:-1])
-    rows = [
-        np.concatenate([of_word[w] for w in own])[:512] for own in np.split(words.items, words.offsets[1:-1])
-    ]
+    rows = [np.concatenate([of_word[w] for w in own])[:512] for own in np.split(words.items, words.offsets[1:-1])]
 
     # Sentences with findings are drawn as often as all the others together.
     weights = scores.max(axis=1) / scores.max(axis=1).sum() + 1 / len(scores)
@@ -76,12 +72,8 @@ def fit_screen(
         optimizer.zero_grad()
 
     folder.mkdir(parents=True)
-    tensors = {
-        name: p.detach() for name, p in network.named_parameters() if not name.startswith("projection")
-    }
-    save_file(
-        tensors | {"table": network.projection(network.embeddings).relu().half().detach()}, folder / WEIGHTS
-    )
+    tensors = {name: p.detach() for name, p in network.named_parameters() if not name.startswith("projection")}
+    save_file(tensors | {"table": network.projection(network.embeddings).relu().half().detach()}, folder / WEIGHTS)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
     categories = LabelSet(categories=dict.fromkeys(labels.categories))
     ScreenConfig(labels=categories, thresholds=[0.5] * scores.shape[1]).write(folder)

@@ -5,8 +5,17 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    PositiveFloat,
+    TypeAdapter,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from sdoh_ray.data.splits import DEFAULT_SHARES
 from sdoh_ray.errors import UserError, first_line
 from sdoh_ray.labels import LabelSet
 from sdoh_ray.models.encoder import Head
@@ -25,12 +34,16 @@ class CommonSettings(BaseModel, extra="forbid"):
     weight_decay: float = Field(0.01, ge=0)
     lora_rank: int = Field(0, ge=0)
     positives_only: bool = False
-    validation_share: float = Field(0.1, gt=0, lt=1)
+    split: tuple[PositiveFloat, ...] = Field(DEFAULT_SHARES, min_length=2, max_length=3)  # train, validation, test
     keep_best: Literal["f1", "loss"] = "f1"  # on the validation sentences
     seed: int = Field(0, ge=0, lt=2**31)
     checkpoint_seconds: float = Field(120, ge=0)
     gpus_per_worker: float = Field(1, ge=0, le=1)  # where the cluster has any
     about: str = ""  # for the card: where the data and its labels came from
+
+    @property
+    def is_trained(self) -> bool:
+        return True
 
     @field_validator("labels", mode="before")
     @classmethod
@@ -51,6 +64,7 @@ class EncoderSettings(CommonSettings):
     head: Head = Head()
     features: list[str] = []
     resources: dict[str, str] = {}  # what computes a feature, where not its default
+    feature_cache: str | None = None  # a folder made by `sdoh featurize`
 
     @field_validator("features", mode="before")
     @classmethod

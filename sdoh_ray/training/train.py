@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 
 from sdoh_ray.data.labelled import read_examples
+from sdoh_ray.data.splits import Split
+from sdoh_ray.models.folder import SPLITS
 from sdoh_ray.ray_cluster import connect
 from sdoh_ray.storage import locate, new_folder
-from sdoh_ray.training.job import Job
+from sdoh_ray.training.job import Job, check_features, with_features
 from sdoh_ray.training.prompted import write_untrained
 from sdoh_ray.training.settings import LlmSettings, Settings
 
@@ -15,6 +17,7 @@ def train(
     data: Sequence[str],
     output: str,
     settings: Settings,
+    splits: str | None = None,
     workers: int = 1,
     address: str | None = None,
     encoding: str = "utf-8",
@@ -29,14 +32,22 @@ def train(
             write_untrained(draft, settings)
             return []
         examples, labels = read_examples(data, settings.labels, encoding)
-        job = Job.plan(settings, labels, examples)
+        split = (
+            Split.read(splits, examples)
+            if splits
+            else Split.stratified(examples, labels, settings.split, settings.seed)
+        )
+        job = Job.plan(settings, labels, split)
+        check_features([job])
         with connect(address):
             from sdoh_ray.training.ray_train import Workers, train_model
 
+            [job] = with_features([job])
             sized = Workers.fitting(settings, workers)
             if plan := sized.plan(job):
                 on_plan(plan)
             state = train_model(job, draft, sized, storage, on_step)
+        split.write(draft / SPLITS, labels)
     storage.fs.rm((storage / job.key(workers)).path, recursive=True)
     with suppress(OSError):  # it stays if it holds another job's checkpoints
         storage.rmdir(recursive=False)

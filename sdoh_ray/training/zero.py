@@ -43,9 +43,7 @@ def load_sharded(base: Path) -> nn.Module:
     """Build the model already sliced, then fill it a tensor at a time: no worker ever holds more than that."""
     deepspeed.init_distributed(distributed.get_backend())
     with deepspeed.zero.Init(config_dict_or_path=_config()), no_init_weights():
-        model = AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(base), dtype=fast_dtype(best_device())
-        )
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=fast_dtype(best_device()))
     model.tie_weights()
     files = {}
     for path in base.glob("model*.safetensors"):
