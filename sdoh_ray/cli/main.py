@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from sdoh_ray.cli import experiments, scoring, training
+from sdoh_ray.cli import experiments, features, scoring, training
 from sdoh_ray.errors import UserError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     scoring.classify,
     scoring.score,
+    features.featurize,
     training.train,
     training.cascade,
     experiments.evaluate,

@@ -35,6 +35,8 @@ class FeatureConfig(BaseModel, extra="forbid"):
 
     name: str
     resources: list[str]
+    digests: list[str] = []  # of each resource's content
+    python: str | None = None  # another interpreter, in which its pipeline runs
     values: list[str]  # one column each; none for an embedding
     width: int
 
@@ -63,6 +65,12 @@ class FeatureSpan(NamedTuple):
 
 
 Annotate = Callable[[Sequence[str]], list[list[FeatureSpan]]]
+
+
+class FeatureSource(Protocol):
+    def __call__(self, sentences: Sequence[str]) -> list[list[FeatureSpan]]: ...
+
+    def prepare(self) -> None: ...
 
 
 class Batch(NamedTuple):
@@ -106,7 +114,7 @@ class Inputs:
 class Encoder:
     """A transformer under two convolutions. It runs in int8 on CPUs and bf16 on GPUs, or plainly in fp32."""
 
-    def __init__(self, folder: Path, annotate: Annotate | None = None, precise: bool = False) -> None:
+    def __init__(self, folder: Path, annotate: FeatureSource | None = None, precise: bool = False) -> None:
         check_files(folder)
         self.folder = folder
         self.config = EncoderConfig.read(folder)
@@ -130,6 +138,8 @@ class Encoder:
         return OnnxRuntime(self.folder)
 
     def prepare(self) -> None:
+        if self.annotate:
+            self.annotate.prepare()
         if self.config.base and (self.precise or has_gpu()):
             self.config.base.fetch(self.folder)
         elif not (self.precise or has_gpu()):

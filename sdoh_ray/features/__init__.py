@@ -1,0 +1,1 @@
+"""Per-token features from spaCy, scispaCy and MedCAT, for the enriched encoder."""
