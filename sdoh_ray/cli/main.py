@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from sdoh_ray.cli import experiments, features, scoring, training
+from sdoh_ray.cli import experiments, features, scoring, serving, training
 from sdoh_ray.errors import UserError
 
 app = typer.Typer(
@@ -24,6 +24,7 @@ for command in (
     experiments.evaluate,
     experiments.crossval,
     experiments.ablate,
+    serving.serve,
 ):
     app.command()(command)
 
