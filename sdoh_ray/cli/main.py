@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from sdoh_ray.cli import experiments, features, scoring, serving, training
+from sdoh_ray.cli import experiments, exports, features, scoring, serving, training
 from sdoh_ray.errors import UserError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 for command in (
     scoring.classify,
     scoring.score,
+    exports.export,
     features.featurize,
     training.train,
     training.cascade,
@@ -25,6 +26,7 @@ for command in (
     experiments.crossval,
     experiments.ablate,
     serving.serve,
+    exports.bundle,
 ):
     app.command()(command)
 
