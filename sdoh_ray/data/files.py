@@ -1,20 +1,29 @@
 """Find input files, and read each kind of table as a stream of records."""
 
-import csv
+import codecs
 import glob
+import gzip
+import io
 import json
+import logging
+import os
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
-from pathlib import PurePosixPath
+from itertools import chain, islice, repeat
+from pathlib import Path
 from typing import IO, Any, Literal, NamedTuple
+from urllib.parse import unquote
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 from upath import UPath
 
+from sdoh_ray.cascade import is_unicode
+from sdoh_ray.data.delimited import TITLE_LINES, find_header, is_id, read_rows
 from sdoh_ray.errors import UserError, first_line
-from sdoh_ray.storage import locate
+from sdoh_ray.storage import is_local, locate
 
 Format = Literal["csv", "jsonl", "parquet", "txt"]
 FORMATS: dict[str, Format] = {
@@ -25,10 +34,16 @@ FORMATS: dict[str, Format] = {
     ".parquet": "parquet",
     ".txt": "txt",
 }
-_SEPARATORS = ",\t;|"
-_TITLE_LINES = 30  # how far down a header is looked for
+# Hidden files, the bookkeeping of Spark and Hadoop, and the papers that come with a data set.
+_NOT_DATA = re.compile(
+    r"(^|/)(\.|_(temporary|delta_log|spark_metadata)/|_[^/.]*$|(readme|licen[cs]e|sha256sums)(\.txt|\.md)?$)",
+    re.IGNORECASE,
+)
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
-csv.field_size_limit(2**31 - 1)
+
+class DamagedError(UserError):
+    """A file's own bytes are wrong, so reading it again will not help."""
 
 
 class Source(NamedTuple):
@@ -55,32 +70,70 @@ def find_sources(inputs: Iterable[str | UPath]) -> list[Source]:
     """The files that paths, folders, patterns and URLs name, each once."""
     sources: dict[str, Source] = {}
     for given in inputs:
-        path = locate(given)
-        if path.is_file():
-            if _suffix(path.name) not in FORMATS:
-                raise UserError(
-                    f"Cannot tell the format of {given}. Its name must end in {', '.join(FORMATS)}."
-                )
-            root, found = path.parent.path, {path.path: path.fs.info(path.path)}
-        elif glob.has_magic(path.path) and not path.is_dir():
-            root = next(parent.path for parent in path.parents if not glob.has_magic(parent.path))
-            found = path.fs.glob(path.path, detail=True)
-        elif path.is_dir():
-            root, found = path.path, path.fs.find(path.path, detail=True)
-        else:
-            raise UserError(f"There is no file or folder {given}. Check the path.")
-        prefix = str(path).removesuffix(path.path)
-        usable = {
-            prefix + file: Source(prefix + file, name, info["size"])
-            for file, info in sorted(found.items())
-            if info["type"] != "directory"
-            and _suffix(file) in FORMATS
-            and "/." not in "/" + (name := file.removeprefix(root).lstrip("/"))
-        }
-        if not usable:
-            raise UserError(f"{given} holds no file that ends in {', '.join(FORMATS)}. Check the path.")
-        sources |= usable
+        for source in _sources(given):
+            if not is_unicode(source.uri):
+                raise UserError(f"The file name {source.uri!a} is not valid UTF-8. Rename it.")
+            sources.setdefault(source.uri, source)
     return list(sources.values())
+
+
+def _sources(given: str | UPath) -> list[Source]:
+    path = locate(given)
+    endings = ", ".join(FORMATS)
+    if path.is_file():
+        if is_local(path) and _suffix(str(given)) in FORMATS:  # a link's target may have any name
+            path = locate(UPath(given).parent) / UPath(given).name
+        if _suffix(path.name) not in FORMATS:
+            raise UserError(f"Cannot tell the format of {given}. Its name must end in {endings}.")
+        return [_source(str(path), path.name, path.stat().st_size)]
+    if path.is_dir():
+        root, found = path.path, _files_below(path, path.path)
+    elif glob.has_magic(path.path):
+        root = next(parent.path for parent in path.parents if not glob.has_magic(parent.path))
+        found = {}
+        for match in path.fs.glob(path.path, detail=True).values():
+            is_file = match["type"] == "file"
+            found |= {match["name"]: match["size"]} if is_file else _files_below(path, match["name"])
+    else:
+        raise UserError(f"There is no file or folder {given}. Check the path.")
+
+    names = {file: file.removeprefix(root.rstrip("/")).lstrip("/") for file in sorted(found)}
+    names = {file: name for file, name in names.items() if not _NOT_DATA.search(name)}
+    others = [name for name in names.values() if _suffix(name) not in FORMATS]
+    if len(others) == len(names):
+        raise UserError(f"{given} holds no file that ends in {endings}. Check the path.")
+    if others:
+        logging.getLogger(__name__).warning(
+            f"warning: {given} has {len(others):,} files of other formats, such as {others[0]}. They are not read."
+        )
+    prefix = str(path).removesuffix(path.path)
+    return [_source(prefix + file, name, found[file]) for file, name in names.items() if _suffix(name) in FORMATS]
+
+
+def _files_below(store: UPath, top: str) -> dict[str, int]:
+    """The size of each file at or below a path. Links are followed, and a folder is entered once."""
+    if not is_local(store):
+        found = store.fs.find(top, detail=True)
+        return {file: info["size"] for file, info in found.items() if not file.endswith("/")}
+    sizes, seen, pending = {}, set(), [Path(top)]
+    while pending:
+        path = pending.pop()
+        if not path.is_dir():
+            sizes[str(path)] = path.stat().st_size if _suffix(path.name) in FORMATS else 0
+        elif (real := path.resolve()) not in seen:
+            seen.add(real)
+            inside = [child for child in path.iterdir() if not child.name.startswith((".", "lost+found"))]
+            pending += sorted(inside, key=lambda child: (not child.is_symlink(), child.name))  # links last
+    return sizes
+
+
+def _source(uri: str, name: str, size: int) -> Source:
+    """A table is known by its real path, so that a link such as `latest.csv` does not count it twice."""
+    if "://" not in uri and _suffix(uri) != ".txt":
+        real = os.path.realpath(uri)
+        if (_suffix(real), _is_gzip(real)) == (_suffix(uri), _is_gzip(uri)):
+            uri = real
+    return Source(uri, name, size)
 
 
 def column_key(name: str) -> str:
@@ -88,93 +141,91 @@ def column_key(name: str) -> str:
     return "_".join(name.lower().split())
 
 
+def codec_name(encoding: str) -> str:
+    try:
+        name = codecs.lookup(encoding).name
+    except LookupError:
+        raise UserError(f"There is no encoding {encoding!r}. Try utf-8, cp1252 or utf-16.") from None
+    return "utf-8-sig" if name == "utf-8" else name
+
+
 @contextmanager
 def open_text(source: Source, encoding: str) -> Iterator[IO[str]]:
     """Line ends stay as they are. Bytes that do not decode become surrogates, which `is_unicode` finds."""
-    path = UPath(source.uri)
-    codec = "utf-8-sig" if encoding.lower().replace("-", "") == "utf8" else encoding
-    with (
-        _reading(source),
-        path.fs.open(
-            path.path, "rt", compression=_gzip(source), encoding=codec, errors="surrogateescape", newline=""
-        ) as file,
-    ):
-        yield file
+    with _opened(source) as file:
+        yield io.TextIOWrapper(file, codec_name(encoding), errors="surrogateescape", newline="")
 
 
 def read_records(
     source: Source, text_columns: Collection[str], columns: Collection[str], encoding: str
 ) -> Iterator[Record]:
     """A table's rows, keyed by `column_key`. It must have one of `text_columns`; others may be left out."""
-    if source.format == "parquet":
-        yield from _parquet(source, text_columns, columns)
-        return
+    read = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}[source.format]
+    records = read(source, text_columns, columns, encoding)
+    folders = (unquote(folder).partition("=") for folder in source.uri.split("/")[:-1] if "=" in folder)
+    partitions = {
+        column_key(name): None if value == _HIVE_NULL else value
+        for name, _, value in folders
+        if column_key(name) in columns and column_key(name) not in text_columns
+    }
+    return (r._replace(fields=partitions | r.fields) for r in records) if partitions else records
+
+
+def _csv(source: Source, text_columns: Collection[str], columns: Collection[str], encoding: str) -> Iterator[Record]:
     with open_text(source, encoding) as file:
-        yield from (
-            _json_lines(file) if source.format == "jsonl" else _csv(file, source, text_columns, columns)
-        )
-
-
-def _csv(
-    file: IO[str], source: Source, text_columns: Collection[str], columns: Collection[str]
-) -> Iterator[Record]:
-    top = list(islice(file, _TITLE_LINES))
-    headers = [
-        (skip, separator, names)
-        for skip, line in enumerate(top)
-        for separator in _SEPARATORS
-        if not set(text_columns).isdisjoint(
-            names := [
-                column_key(cell)
-                for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-            ]
-        )
-    ]
-    if not headers:
-        raise missing_column(source.uri, text_columns)
-    skip, separator, names = headers[0]
-    _check_distinct(source, names, columns)
-
-    reader = csv.reader(chain(top[skip + 1 :], file), delimiter=separator, strict=True)
-    while True:
-        row = skip + reader.line_num + 2
-        try:
-            cells = next(reader)
-        except StopIteration:
+        top = list(islice(file, TITLE_LINES))
+        if len(top) < TITLE_LINES and not any(map(str.strip, top)):
             return
-        except csv.Error:
-            yield Record(row, {}, f"broken quoting, up to line {skip + reader.line_num + 1}")
-            continue
-        if not any(cell.strip() for cell in cells):
-            continue
-        fields = dict(zip(names, cells, strict=False))
-        if any(cell.strip() for cell in cells[len(names) :]):
-            yield Record(row, fields, f"{len(cells)} cells under a header of {len(names)}; quote the text")
-        else:
-            yield Record(row, fields)
+        header = find_header(top, "\t,;|" if _suffix(source.uri) == ".tsv" else ",\t;|", column_key, columns)
+        names = header.names
+        _check_names(source, names, text_columns, columns)
+        text = min(names.index(name) for name in text_columns if name in names)
+        for row, cells, problem in read_rows(chain(top[header.end :], file), header):
+            if len(cells) <= text:
+                problem = problem or f"{len(cells)} cells under a header of {len(names)}, and no text"
+            if problem:  # its cells may be out of place, and a piece of a note must not pass for an id
+                cells = [cell if is_id(cell) else "" for cell in cells[:text]]
+            elif len(cells[text]) < 99 and [column_key(cell.lstrip("\ufeff")) for cell in cells] == names:
+                continue  # the header again, where files were joined
+            yield Record(row, dict(zip(names, chain(cells, repeat("")), strict=False)), problem)
 
 
-def _json_lines(file: IO[str]) -> Iterator[Record]:
-    decode = json.JSONDecoder(parse_int=str, parse_float=str).decode  # ids stay as written
-    for row, line in enumerate(file, 1):
-        if line.strip():
-            try:
-                yield Record(row, {column_key(key): value for key, value in decode(line).items()})
-            except (ValueError, AttributeError, RecursionError):
-                yield Record(row, {}, "not a JSON object")
+def _json_lines(
+    source: Source, text_columns: Collection[str], columns: Collection[str], encoding: str
+) -> Iterator[Record]:
+    decode = json.JSONDecoder(parse_int=str, parse_float=str, strict=False).decode  # ids stay as written
+    with open_text(source, encoding) as file:
+        for row, line in enumerate(file, 1):
+            if line := line.lstrip("\ufeff").strip():
+                try:
+                    yield Record(row, {column_key(key): value for key, value in decode(line).items()})
+                except (ValueError, AttributeError, RecursionError):
+                    yield Record(row, {}, "not a JSON object")
 
 
-def _parquet(source: Source, text_columns: Collection[str], columns: Collection[str]) -> Iterator[Record]:
-    with _reading(source), UPath(source.uri).open("rb") as file:
+def _parquet(
+    source: Source, text_columns: Collection[str], columns: Collection[str], encoding: str
+) -> Iterator[Record]:
+    with _opened(source) as file:
         parquet = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
         names = [name for name in parquet.schema_arrow.names if column_key(name) in columns]
         keys = list(map(column_key, names))
-        if set(text_columns).isdisjoint(keys):
-            raise missing_column(source.uri, text_columns)
-        _check_distinct(source, keys, columns)
+        _check_names(source, keys, text_columns, columns)
         batches = parquet.iter_batches(256, columns=names, use_threads=False)
-        rows = chain.from_iterable(batch.rename_columns(keys).to_pylist() for batch in batches)
-        yield from (Record(row, fields) for row, fields in enumerate(rows, 1))
+        rows = chain.from_iterable(zip(*map(_values, batch.columns), strict=True) for batch in batches)
+        for row, values in enumerate(rows, 1):
+            fields = dict(zip(keys, values, strict=True))
+            for name in text_columns:
+                if isinstance(fields.get(name), bytes):
+                    fields[name] = fields[name].decode(encoding, "surrogateescape")
+            yield Record(row, fields)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    try:
+        return column.to_pylist()
+    except UnicodeDecodeError:  # so that only the rows with bad bytes are rejected
+        return column.cast(pa.large_binary()).to_pylist()
 
 
 def missing_column(where: str, wanted: Collection[str]) -> UserError:
@@ -185,24 +236,31 @@ def missing_column(where: str, wanted: Collection[str]) -> UserError:
     )
 
 
-def _check_distinct(source: Source, names: list[str], columns: Collection[str]) -> None:
+def _check_names(source: Source, names: list[str], text_columns: Collection[str], columns: Collection[str]) -> None:
+    if set(text_columns).isdisjoint(names):
+        raise missing_column(source.uri, text_columns)
     for name in columns:
         if names.count(name) > 1:
             raise UserError(f"{source.uri} has two columns named {name!r}. Rename one.")
 
 
 @contextmanager
-def _reading(source: Source) -> Iterator[None]:
+def _opened(source: Source) -> Iterator[Any]:
+    path = UPath(source.uri) if "://" in source.uri else Path(source.uri)
     try:
-        yield
-    except (OSError, EOFError, ValueError, LookupError, zlib.error) as error:
-        cause = "bad bytes for its encoding" if isinstance(error, UnicodeError) else first_line(error)
-        raise UserError(f"Cannot read {source.uri} ({cause}). Check the file and --encoding.") from None
+        with path.open("rb") as file:
+            yield gzip.GzipFile(fileobj=file) if _is_gzip(source.uri) else file
+    except (gzip.BadGzipFile, EOFError, zlib.error):  # their messages can quote the file
+        raise DamagedError(f"Cannot read {source.uri}: it is cut short, or not gzip. Copy it again.") from None
+    except UnicodeError:
+        raise DamagedError(f"Cannot read {source.uri}: it does not decode. Check --encoding.") from None
+    except (OSError, OverflowError, pa.ArrowException) as error:
+        raise UserError(f"Cannot read {source.uri} ({first_line(error)}). Check the file.") from None
 
 
-def _gzip(source: Source) -> str | None:
-    return "gzip" if source.uri.lower().endswith(".gz") else None
+def _is_gzip(name: str) -> bool:
+    return name.lower().endswith(".gz")
 
 
 def _suffix(name: str) -> str:
-    return PurePosixPath(name.lower().removesuffix(".gz")).suffix
+    return "".join(name.lower().removesuffix(".gz").rpartition(".")[1:])

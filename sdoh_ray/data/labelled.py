@@ -21,10 +21,10 @@ _COLUMNS = {
     "adverse",
     "note_id",
     "patient_id",
-    "sentence_index",
     "demographic_inserted",
 }
 _ADVERSE = {"adverse": True, "nonadverse": False, "non-adverse": False}
+_FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,11 @@ class Example:
     source: str = field(default="", compare=False)
     row: int = field(default=0, compare=False)  # its line in `source`
     number: int = field(default=0, compare=False)  # its place among all rows of the files, from 0
+
+
+def guarded(cell: str) -> str:
+    """A cell that no spreadsheet takes for a formula. `read_examples` takes the guard off again."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
 
 
 def read_examples(
@@ -85,8 +90,11 @@ def _example(source: Source, record: Record, number: int, labels: LabelSet) -> E
     if record.problem:
         raise mistake(record.problem)
     fields = record.fields
-    text = " ".join(str(next((fields[name] for name in _TEXT if fields.get(name)), "")).split())
-    if not is_unicode(text):
+    if not any(name in fields for name in _TEXT):
+        raise mistake("it has no field `text`. Add or rename one")
+    text = _text(next((fields[name] for name in _TEXT if fields.get(name)), ""))
+    variant = _text(fields.get("demographic_inserted") or "")
+    if not is_unicode(text + variant):
         raise mistake("the text does not decode. Give its encoding with --encoding")
 
     adverse: list[tuple[str, bool]] = []
@@ -105,15 +113,22 @@ def _example(source: Source, record: Record, number: int, labels: LabelSet) -> E
     else:
         raise mistake("it has no labels. Add a column `tags`, left empty for none")
 
-    group = next((f"{key}={fields[key]}" for key in ("patient_id", "note_id") if fields.get(key)), None)
-    variant = fields.get("demographic_inserted") or None
+    group = next(
+        (f"{key}={_text(fields[key])}" for key in ("patient_id", "note_id") if fields.get(key) not in (None, "")),
+        None,
+    )
     return Example(
-        text, tuple(sorted(set(tags))), tuple(adverse), group, variant, source.uri, record.row, number
+        text, tuple(sorted(set(tags))), tuple(adverse), group, variant or None, source.uri, record.row, number
     )
 
 
+def _text(cell: Any) -> str:
+    text = " ".join(str(cell).split())
+    return text.removeprefix("'") if _FORMULA.match(text) else text
+
+
 def _cells(value: Any) -> list[str]:
-    cells = value if isinstance(value, list) else str(value or "").split(",")
+    cells = value if isinstance(value, list) else re.split(r"[,;|\n]", str(value or ""))
     return [key for cell in cells if (key := column_key(str(cell)))]
 
 
@@ -135,9 +150,7 @@ def targets(examples: Sequence[Example], labels: LabelSet) -> np.ndarray:
     for row, example in enumerate(examples):
         for category, adverse in example.adverse:
             if (category, not adverse) not in example.adverse:
-                ruled_out = [
-                    c for c in labels.attribute_columns(category) if labels.outputs[c].adverse != adverse
-                ]
+                ruled_out = [c for c in labels.attribute_columns(category) if labels.outputs[c].adverse != adverse]
                 wanted[row, ruled_out] = 0
         # A tag that training never saw still shows its category.
         names = [name if name in columns else name.rpartition("_")[0] for name in example.tags]

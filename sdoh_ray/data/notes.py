@@ -1,7 +1,10 @@
 """Read notes as Arrow tables. A row that is no usable note is kept too, with the reason."""
 
+import logging
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -10,7 +13,17 @@ import pyarrow as pa
 
 from sdoh_ray.cascade import is_unicode
 from sdoh_ray.data.fhir import document_fields
-from sdoh_ray.data.files import Record, Source, column_key, missing_column, open_text, read_records
+from sdoh_ray.data.files import (
+    DamagedError,
+    Record,
+    Source,
+    codec_name,
+    column_key,
+    missing_column,
+    open_text,
+    read_records,
+)
+from sdoh_ray.errors import UserError
 
 MAX_NOTE_CHARACTERS = 1_000_000
 BLOCK_CHARACTERS = 1_000_000  # about two seconds of one core's work for `starter`
@@ -54,16 +67,19 @@ class Reading:
             "date": names(self.date_column, "date", "note_date"),
         }
 
-    def check(self, where: str, found: Collection[str]) -> None:
+    def missing(self, found: Collection[str]) -> list[tuple[str, ...]]:
+        """The names of each needed column that is not among `found`."""
         needed = {
             "text": True,
             "note_id": self.id_column or not self.sentences,
             "patient_id": self.patient_column,
             "date": self.date_column,
         }
-        for role, names in self.columns.items():
-            if needed[role] and not any(name in found for name in names):
-                raise missing_column(where, names)
+        return [names for role, names in self.columns.items() if needed[role] and set(names).isdisjoint(found)]
+
+    def check(self, where: str, found: Collection[str]) -> None:
+        if missing := self.missing(found):
+            raise missing_column(where, missing[0])
 
 
 def read_notes(
@@ -77,7 +93,7 @@ def read_notes(
     rows, size = [], 0
     for source in sources:
         skip = set(done[source.uri].tolist()) if done and source.uri in done else ()
-        for record in _records(source, reading):
+        for record in _records(source, columns, reading.encoding):
             if record.row not in skip:
                 note = as_note(record.fields, columns, record.problem)
                 note.update(
@@ -96,23 +112,42 @@ def read_notes(
 
 def check_columns(source: Source, reading: Reading) -> None:
     """Fail now, and not in the middle of a run, if a file lacks a column that it must have."""
-    if source.format != "txt":  # JSON Lines has no header, so its first rows stand in for one
-        records = list(islice(_records(source, reading), 100))
-        if records:
-            reading.check(source.uri, {name for record in records for name in record.fields})
-
-
-def _records(source: Source, reading: Reading) -> Iterator[Record]:
-    columns = reading.columns
+    codec_name(reading.encoding)
     if source.format == "txt":
-        with open_text(source, reading.encoding) as file:
-            text = file.read(MAX_NOTE_CHARACTERS + 1)
-        name = source.name.removesuffix(".gz")[: -len(".txt")]
-        yield Record(1, {columns["note_id"][0]: name, columns["text"][0]: text})
+        return
+    if not source.size:
+        logging.getLogger(__name__).warning(f"warning: {source.uri} is empty.")
+    found: set[str] = set()
+    # JSON Lines has no header, so its first rows stand in for one. Any row of a table has every column.
+    rows = 1000 if source.format == "jsonl" else 1
+    problem = None
+    for record in islice(_records(source, reading.columns, reading.encoding), rows):
+        found.update(record.fields)
+        problem = record.problem
+        if not reading.missing(found):
+            return
+    if found:
+        reading.check(source.uri, found)
+    elif problem:
+        raise UserError(f"{source.uri} is not JSON Lines. Put one JSON object on each line, or check --encoding.")
+
+
+def _records(source: Source, columns: dict[str, tuple[str, ...]], encoding: str) -> Iterator[Record]:
+    if source.format == "txt":
+        text, problem = None, None
+        try:
+            with open_text(source, encoding) as file:
+                text = file.read(MAX_NOTE_CHARACTERS + 1)
+        except DamagedError:
+            problem = "the file is damaged or does not decode; check it and --encoding"
+        if text and _is_header(text[:2000].splitlines()[0], columns):
+            problem = "it is a table, not a note; make its name end in .csv or .tsv"
+        name = source.name[: source.name.lower().rindex(".txt")]
+        yield Record(1, {columns["note_id"][0]: name, columns["text"][0]: text}, problem)
         return
     wanted = {name for names in columns.values() for name in names}
-    for record in read_records(source, columns["text"], wanted, reading.encoding):
-        if "resourcetype" in record.fields:
+    for record in read_records(source, columns["text"], wanted, encoding):
+        if "resourcetype" in record.fields and source.format == "jsonl":
             row, fields, problem = document_fields(record)
             own = {names[0]: fields.get(role) for role, names in columns.items()}
             yield Record(row, own | {_DOCUMENT: fields}, problem)
@@ -120,20 +155,23 @@ def _records(source: Source, reading: Reading) -> Iterator[Record]:
             yield record
 
 
-def as_note(
-    fields: dict[str, Any], columns: dict[str, tuple[str, ...]], problem: str | None = None
-) -> dict[str, Any]:
+def _is_header(line: str, columns: dict[str, tuple[str, ...]]) -> bool:
+    names = {column_key(cell.strip(' "')) for cell in re.split(r"[,\t;|]", line)}
+    return not (names.isdisjoint(columns["text"]) or names.isdisjoint(columns["note_id"]))
+
+
+def as_note(fields: dict[str, Any], columns: dict[str, tuple[str, ...]], problem: str | None = None) -> dict[str, Any]:
     """A row of `NOTES`, but for where it came from."""
     given = {role: next((fields[n] for n in names if n in fields), None) for role, names in columns.items()}
     text = given.pop("text")
+    document = fields.get(_DOCUMENT, {})
+    given["status"] = document.get("status")
     note: dict[str, Any] = {role: _as_written(value) for role, value in given.items()}
     reason = problem or _text_problem(text)
     for role, value in note.items():
         if value and not is_unicode(value):
             note[role], reason = None, reason or f"its {role} does not decode; give the file's --encoding"
-    document = fields.get(_DOCUMENT, {})
     return note | {
-        "status": _as_written(document.get("status")),
         "converted": document.get("converted", False),
         "text": "" if reason else text,
         "reason": reason,
@@ -153,6 +191,9 @@ def _text_problem(text: Any) -> str | None:
 
 
 def _as_written(value: Any) -> str | None:
-    if isinstance(value, float):  # as pandas stores a column of whole numbers with a gap
-        return None if value != value else str(value).removesuffix(".0")
+    if isinstance(value, float | Decimal):  # as pandas stores whole numbers with a gap, and Oracle any
+        return None if value != value else re.sub(r"\.0*$", "", format(Decimal(str(value)), "f"))
+    if isinstance(value, bytes):
+        text = value.decode(errors="surrogateescape")
+        value = text if text.isprintable() else value.hex()
     return None if value is None or value == "" else str(value)
