@@ -49,7 +49,6 @@ class Service:
     """What the routes and the guard share in one replica."""
 
     chain: Chain
-    fingerprint: str
     key_digest: bytes | None
     timeout_s: float
     stages: Callable[[], Awaitable[dict[str, str]]]
@@ -61,7 +60,7 @@ class Service:
         """Encoded by pydantic-core. FastAPI's own encoder takes longer than the model does."""
         headers = {"Retry-After": str(RETRY_SECONDS)} if status in (503, 504) else {}
         headers |= {"WWW-Authenticate": "Bearer"} if status == 401 else {}
-        return Response(to_json({"model": self.fingerprint, **fields}), status, headers, "application/json")
+        return Response(to_json({"model": self.chain.fingerprint, **fields}), status, headers, "application/json")
 
 
 class Guard:
@@ -81,7 +80,7 @@ class Guard:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 headers = MutableHeaders(scope=message)
-                headers["X-Model-Fingerprint"] = service.fingerprint
+                headers["X-Model-Fingerprint"] = service.chain.fingerprint
                 headers["X-Content-Type-Options"] = "nosniff"
             await send(message)
 

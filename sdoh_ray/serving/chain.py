@@ -37,8 +37,8 @@ class Link:
 
 
 class Chain:
-    def __init__(self, gate: Link, labeller: Link, metrics: Metrics) -> None:
-        self.gate, self.labeller, self.metrics = gate, labeller, metrics
+    def __init__(self, gate: Link, labeller: Link, fingerprint: str, metrics: Metrics) -> None:
+        self.gate, self.labeller, self.fingerprint, self.metrics = gate, labeller, fingerprint, metrics
         self.splitter = Link(gate.name, gate.handle.options(method_name="split"), 0)
         self.characters = 0
 
@@ -97,6 +97,8 @@ class Chain:
         async with turns:
             with self.metrics.calls.labels(link.name).time():
                 reply = await _ask(link, *arguments)
+        if reply.fingerprint != self.fingerprint:  # Serve updates each deployment at its own pace
+            raise Refusal(503, "The model is being replaced. Send the request again shortly.")
         self.metrics.count(reply.tally)
         if reply.parcel is None:
             raise Refusal(500, f"The {link.name} failed on a text of this request. Its log says where.")

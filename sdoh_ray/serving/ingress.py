@@ -31,8 +31,10 @@ class Ingress:
         confine_replica_port()
         self.context = serve.get_replica_context()
         self.metrics = Metrics()
-        chain = Chain(Link("gate", gate, gate_call), Link("labeller", labeller, _LABELLER_CALL), self.metrics)
-        self.service = Service(chain, fingerprint, key_digest, timeout_s, self._stages, self._exposition)
+        chain = Chain(
+            Link("gate", gate, gate_call), Link("labeller", labeller, _LABELLER_CALL), fingerprint, self.metrics
+        )
+        self.service = Service(chain, key_digest, timeout_s, self._stages, self._exposition)
         self.peers = serve.get_deployment_handle(self.context.deployment, _check_exists=False)
 
     def __serve_build_asgi_app__(self) -> FastAPI:

@@ -49,8 +49,9 @@ def serving(model: Cascade, host: str, port: int, address: str | None = None) ->
             finally:  # Serve itself would stop the stages and the proxy under the ingress's requests
                 ingress.broadcast("drain").results(return_exceptions=True)
         finally:
-            serve.delete(NAME)
-            if not was_running and not serve.status().applications:
+            if was_running or serve.status().applications.keys() - {NAME}:
+                serve.delete(NAME, _blocking=False)
+            else:
                 serve.shutdown()
 
 

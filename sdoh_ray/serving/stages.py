@@ -45,7 +45,8 @@ class Parcel:
 class Reply:
     """No parcel means that this call's text broke the stage. A batch's tally rides on its first reply."""
 
-    parcel: Parcel | None
+    fingerprint: str
+    parcel: Parcel | None = None
     tally: Tally = field(default_factory=Tally)
     broken: bool = False  # the stage fails on any text
 
@@ -105,9 +106,9 @@ class Worker:
             self.warm_up()
         except Exception:
             self.broken = True
-            return [Reply(None, broken=True) for _ in parcels]
+            return [Reply(self.model.fingerprint, broken=True) for _ in parcels]
         if len(parcels) == 1:
-            return [Reply(None)]
+            return [Reply(self.model.fingerprint)]
         return self.answer(parcels[: len(parcels) // 2]) + self.answer(parcels[len(parcels) // 2 :])
 
     def _together(self, parcels: list[Parcel]) -> list[Reply]:
@@ -117,7 +118,7 @@ class Worker:
         rows = self.step(joined.append_column("call", pa.array(calls)), tally)
         edges = np.searchsorted(rows["call"], np.arange(len(parcels) + 1))
         rows = rows.drop_columns("call")
-        replies = [Reply(Parcel.of(rows[edges[i] : edges[i + 1]])) for i in range(len(parcels))]
+        replies = [Reply(self.model.fingerprint, Parcel.of(rows[edges[i] : edges[i + 1]])) for i in range(len(parcels))]
         replies[0].tally = tally
         return replies
 
@@ -143,10 +144,10 @@ class Gate(Worker):
         """For a large request, which one ingress would split on one core."""
         tally = Tally()
         try:
-            return Reply(Parcel.of(await self.on_thread(split, texts, whole, tally)), tally)
+            return Reply(self.model.fingerprint, Parcel.of(await self.on_thread(split, texts, whole, tally)), tally)
         except Exception as error:
             log_failure(error)
-            return Reply(None)
+            return Reply(self.model.fingerprint)
 
 
 class Labeller(Worker):
