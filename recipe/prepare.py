@@ -66,9 +66,7 @@ def main(folder: Path, work: Path) -> None:
     test = {note_id: text for note_id, text in notes.items() if is_test(note_id)}
     train = {note_id: text for note_id, text in notes.items() if not is_test(note_id)}
     for name, part in (("train", train), ("test", test)):
-        pq.write_table(
-            pa.table({"note_id": list(part), "text": list(part.values())}), work / f"{name}_notes.parquet"
-        )
+        pq.write_table(pa.table({"note_id": list(part), "text": list(part.values())}), work / f"{name}_notes.parquet")
 
     rows = list(sentences(train, "note_labels.csv", "mined_labels.csv"))
     read = [row for row in rows if row[2] is not None]

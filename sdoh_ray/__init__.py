@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from sdoh_ray.batch.dataset import score_dataset
     from sdoh_ray.cascade import Cascade, Finding
     from sdoh_ray.loading import load
+    from sdoh_ray.ray_cluster import connect
 
-__all__ = ["Cascade", "Finding", "UserError", "load", "score_dataset"]
+__all__ = ["Cascade", "Finding", "UserError", "connect", "load", "score_dataset"]
 
 # The libraries read these when they are imported, and report usage to their makers otherwise.
 os.environ.update(
@@ -21,7 +22,13 @@ os.environ.update(
     VLLM_NO_USAGE_STATS="1",
 )
 
-_HOMES = {"Cascade": "cascade", "Finding": "cascade", "load": "loading", "score_dataset": "batch.dataset"}
+_HOMES = {
+    "Cascade": "cascade",
+    "Finding": "cascade",
+    "connect": "ray_cluster",
+    "load": "loading",
+    "score_dataset": "batch.dataset",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -92,16 +92,19 @@ class Tally(defaultdict[str, float]):
 
 @dataclass(frozen=True)
 class Gate:
-    """A stage that passes a sentence when any of its categories reaches its threshold."""
+    """A stage that passes a sentence when any of its categories reaches the threshold."""
 
     stage: Stage
-    thresholds: list[float]
+    threshold: float
+
+    def scores(self, sentences: pa.Array) -> np.ndarray:
+        """Each sentence's highest score. One that the stage could not answer passes."""
+        return np.nan_to_num(score_once(self.stage, sentences)[:, : len(self.stage.thresholds)].max(axis=1), nan=1)
 
     def margins(self, sentences: pa.Array) -> np.ndarray:
         """How far above (or below) passing each sentence is, as the log of a ratio."""
-        scores = score_once(self.stage, sentences)[:, : len(self.thresholds)]
         tiny = 1e-30  # so that a threshold of zero passes a score of zero
-        return np.log((scores + tiny) / (np.array(self.thresholds) + tiny)).max(axis=1)
+        return np.log((self.scores(sentences).astype(float) + tiny) / (self.threshold + tiny))
 
 
 @dataclass(frozen=True)
@@ -205,9 +208,7 @@ def decode(stage: Stage, sentences: pa.Table, scores: np.ndarray) -> pa.Table:
 
 def findings_by_note(findings: pa.Table, note_ids: list[str | None]) -> list[list[Finding]]:
     grouped: list[list[Finding]] = [[] for _ in note_ids]
-    for note, row in zip(
-        findings["note"].to_pylist(), findings.select(FINDING.names).to_pylist(), strict=True
-    ):
+    for note, row in zip(findings["note"].to_pylist(), findings.select(FINDING.names).to_pylist(), strict=True):
         if row["category"] is None:
             raise UserError(f"For text {note + 1}, {UNANSWERED}. Use a model with constrained=true.")
         grouped[note].append(Finding(**row, note_id=note_ids[note]))

@@ -21,7 +21,7 @@ class CascadeConfig(Config):
     """Each gate, and the labeller, is a model folder of that name beside this config."""
 
     kind: Literal["cascade"] = "cascade"
-    gates: dict[Literal["screen", "gate"], list[float]]  # in order, with their calibrated thresholds
+    gates: dict[Literal["screen", "gate"], float]  # in order, with the threshold of each
     budget: float
 
 
@@ -32,8 +32,7 @@ def load(model: str | os.PathLike = "starter", precise: bool = False) -> Cascade
         return Cascade(load_stage(folder, precise), {}, folder, fingerprint(folder))
     config = CascadeConfig.read(folder)
     gates: dict[str, Gate] = {
-        name: Gate(load_stage(folder / name, precise), thresholds)
-        for name, thresholds in config.gates.items()
+        name: Gate(load_stage(folder / name, precise), threshold) for name, threshold in config.gates.items()
     }
     return Cascade(load_stage(folder / LABELLER, precise), gates, folder, fingerprint(folder), config.budget)
 
@@ -43,15 +42,11 @@ def model_folder(model: str | os.PathLike) -> Path:
         return STARTER
     place = locate(model)
     if not place.is_dir():
-        raise UserError(
-            f"There is no model folder {model}. Check the path, or leave it out to use `starter`."
-        )
+        raise UserError(f"There is no model folder {model}. Check the path, or leave it out to use `starter`.")
     if is_local(place):
         return Path(place.path)
     listing = sorted((name, place.fs.ukey(name)) for name in place.fs.find(place.path))
-    return cached(
-        f"models/{hashlib.sha256(repr(listing).encode()).hexdigest()[:16]}", partial(download, place)
-    )
+    return cached(f"models/{hashlib.sha256(repr(listing).encode()).hexdigest()[:16]}", partial(download, place))
 
 
 def load_stage(folder: Path, precise: bool = False) -> Stage:

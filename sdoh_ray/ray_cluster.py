@@ -34,9 +34,7 @@ def connect(address: str | None = None) -> Iterator[None]:
     if address == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
         os.environ.update(_PRIVATE_ENVIRONMENT)
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    os.environ.setdefault(
-        "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25"
-    )  # a checkpoint waits for the next check
+    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")  # a checkpoint waits for the next check
     with _stderr_closed():
         import ray
 
@@ -157,15 +155,11 @@ class Capacity:
             if node.get("GPU")
         }
         ask = ray.remote(num_cpus=0, num_gpus=0.001, max_calls=1)(_gpu_bytes)
-        return min(
-            ray.get([ask.options(resources={kind: 0.001} if kind else None).remote() for kind in kinds])
-        )
+        return min(ray.get([ask.options(resources={kind: 0.001} if kind else None).remote() for kind in kinds]))
 
     def check(self, count: int, resource: str, each: float, what: str) -> None:
         """Stop now if Ray would wait for ever to place `count` workers."""
-        fits = max(
-            sum(node.get(resource, 0) // each for node in nodes) for nodes in (self.nodes, self.possible)
-        )
+        fits = max(sum(node.get(resource, 0) // each for node in nodes) for nodes in (self.nodes, self.possible))
         if fits < count:
             raise UserError(
                 f"This needs {count} {what} of {each:g} {resource} each, and the cluster can hold {fits:g}. "

@@ -11,9 +11,7 @@ from itertools import pairwise
 import pyarrow as pa
 import sentencex
 
-SENTENCES = pa.schema(
-    {"note": pa.int64(), "start": pa.int64(), "end": pa.int64(), "sentence": pa.large_string()}
-)
+SENTENCES = pa.schema({"note": pa.int64(), "start": pa.int64(), "end": pa.int64(), "sentence": pa.large_string()})
 
 # Lines were wrapped by a machine only if the longest is about as wide as a page.
 _WRAP_WIDTHS = range(38, 136)
@@ -50,9 +48,7 @@ _WORD = re.compile(r"\w")
 _ONLY_A_NUMBER = re.compile(rf"(?:[^:]{{1,60}}:\s+(?=\(?1[.)]))?{_NUMBER}")
 _STARTS_A_FIELD = re.compile(rf"[-*•#\s]*{_FIELD}")
 _ANSWER_MARK = re.compile(r"(?i)(?:a|ans|answer|response|reply|patient|pt)\s?:")
-_ANSWER = re.compile(
-    rf"(?i)[-*•>:\s]*(?:{_BOX}\s*)?(?:yes|no|y|n|never|rarely|sometimes|often|always|declined?)\b"
-)
+_ANSWER = re.compile(rf"(?i)[-*•>:\s]*(?:{_BOX}\s*)?(?:yes|no|y|n|never|rarely|sometimes|often|always|declined?)\b")
 _CHOICE = re.compile(rf"(?i)[-*•\s]*{_BOX}\s*(?:yes|no|never|rarely|sometimes|often|always|declined?)\b")
 _TICK_BOX = re.compile(rf"[-*•\s]*{_BOX}")
 _ASKS = re.compile(r"(?i)\b(?:you|your|patient|pt|client|any)\b")

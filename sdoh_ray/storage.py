@@ -53,9 +53,7 @@ def check_vacant(folder: UPath) -> None:
 def write_whole(path: UPath, content: bytes, exclusive: bool = False) -> None:
     """Write a file so that a reader finds all of it or none, even after a kill."""
     if not is_local(path):
-        path.fs.pipe_file(
-            path.path, content, mode="create" if exclusive else "overwrite"
-        )  # uploads are atomic
+        path.fs.pipe_file(path.path, content, mode="create" if exclusive else "overwrite")  # uploads are atomic
         return
     if exclusive and path.exists():
         raise FileExistsError(path)

@@ -30,12 +30,17 @@ def tiny(work, labelled):
 
 @pytest.fixture(scope="session")
 def tiny_gate(work, labelled):
-    return train_here(work / "gate", labelled, "tiny", "epochs=4", "binary=true")
+    return train_here(work / "gate", labelled, "tiny", "epochs=8", "binary=true")
 
 
 @pytest.fixture(scope="session")
 def tiny_llama(work, labelled):
     return train_here(work / "llama", labelled, "tiny-llama")
+
+
+@pytest.fixture(scope="session")
+def tiny_generative(work, labelled):
+    return train_here(work / "generative", labelled, "tiny-llama", "method=generative", "epochs=7", "lora_rank=16", "learning_rate=5e-3")
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,14 @@
 """Invented data, and ways to run the product."""
 
 import csv
+import ipaddress
 import random
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
+import psutil
 import pyarrow.parquet as pq
 
 SDOH = [sys.executable, "-m", "sdoh_ray"]
@@ -108,3 +111,27 @@ def wait_for(condition, seconds=180):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.05)
     return value
+
+
+def kill_tree(process):
+    """Kill a `psutil.Popen` and all that it started, as a power cut would."""
+    family = [process, *process.children(recursive=True)]
+    for member in family:
+        with suppress(psutil.NoSuchProcess):
+            member.kill()
+    process.wait()
+
+
+def listeners_until_it_ends(process):
+    """The addresses that a `psutil.Popen` and its children listen on."""
+    addresses = set()
+    while process.poll() is None:
+        with suppress(psutil.Error):
+            family = {process.pid, *(child.pid for child in process.children(recursive=True))}
+            addresses |= {c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in family}
+        time.sleep(0.5)
+    return addresses
+
+
+def is_loopback(address):
+    return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback

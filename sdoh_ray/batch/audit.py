@@ -22,9 +22,7 @@ def sample(sentences: pa.Table, margins: np.ndarray, tally: Tally) -> np.ndarray
         nearness = np.exp(2 * (margins[dropped] - margins[dropped].max()))
         draws = SHARE * max(len(margins) - len(dropped), 0.01 * len(margins))
         chances = np.minimum(1, draws * (nearness / nearness.sum() + 1 / len(dropped)) / 2)
-        random = np.random.default_rng(
-            zlib.crc32(sentences["end"].to_numpy().tobytes() + margins.round(1).tobytes())
-        )
+        random = np.random.default_rng(zlib.crc32(sentences["end"].to_numpy().tobytes() + margins.round(1).tobytes()))
         weights[dropped] = (random.random(len(dropped)) < chances) / chances
         tally.add({"audit.dropped": len(dropped), "audit.sampled": np.count_nonzero(weights)})
     return weights

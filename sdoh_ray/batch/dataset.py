@@ -66,9 +66,7 @@ def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Gener
     notes.context.target_min_block_size = 1
     cores = Capacity.of_cluster().most("CPU")
     options = notes.context.execution_options
-    options.resource_limits = options.resource_limits.copy(
-        object_store_memory=int(cores * 16 * BLOCK_CHARACTERS)
-    )
+    options.resource_limits = options.resource_limits.copy(object_store_memory=int(cores * 16 * BLOCK_CHARACTERS))
     scored = score_blocks(notes, model, files.reading.sentences, actors)
     yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 

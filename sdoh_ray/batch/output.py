@@ -41,9 +41,7 @@ class Output:
         """Take a new folder, or one that holds an earlier run."""
         state = folder / _STATE
         if folder.exists() and (not folder.is_dir() or not _is_ours(folder)):
-            raise UserError(
-                f"{folder} holds something other than a scoring run. Give -o a new or empty folder."
-            )
+            raise UserError(f"{folder} holds something other than a scoring run. Give -o a new or empty folder.")
         with ExitStack() as stack:
             if is_local(folder):
                 state.mkdir(parents=True, exist_ok=True)
@@ -84,15 +82,11 @@ class Output:
         rows = defaultdict(list)
         for part in (part for record in self.records[last + 1 :] for part in record.get("parts", ())):
             if part.startswith(("notes/", "rejected/")):
-                done = pq.read_table(
-                    pa.BufferReader((self.folder / part).read_bytes()), columns=["source", "row"]
-                )
+                done = pq.read_table(pa.BufferReader((self.folder / part).read_bytes()), columns=["source", "row"])
                 grouped = done.group_by("source").aggregate([("row", "list")])
                 for source, numbers in zip(grouped["source"].to_pylist(), grouped["row_list"], strict=True):
                     rows[source].append(numbers.values.to_numpy())
-        return set(plans[-1]["sources"] if plans else ()), {
-            uri: np.sort(np.concatenate(r)) for uri, r in rows.items()
-        }
+        return set(plans[-1]["sources"] if plans else ()), {uri: np.sort(np.concatenate(r)) for uri, r in rows.items()}
 
     def commit(self, notes: pa.Table, keep_text: bool) -> None:
         tables = _as_tables(notes, keep_text)
@@ -100,14 +94,9 @@ class Output:
         tally.add({name: len(tables[name]) for name in TABLES})
         tally["sentences"] = pc.sum(tables["notes"]["sentences"], min_count=0).as_py()
         tally.add(
-            {
-                f"category.{c['values']}": c["counts"]
-                for c in tables["findings"]["category"].value_counts().to_pylist()
-            }
+            {f"category.{c['values']}": c["counts"] for c in tables["findings"]["category"].value_counts().to_pylist()}
         )
-        is_first = not any(
-            "parts" in record for record in self.records
-        )  # so that every table has its columns
+        is_first = not any("parts" in record for record in self.records)  # so that every table has its columns
         parts = {
             f"{name}/part-{len(self.records):06}-{self.writer}.parquet": table
             for name, table in tables.items()
@@ -160,9 +149,7 @@ def read_summary(folder: UPath) -> dict[str, Any]:
 
 def check_version(stored: dict[str, Any], folder: UPath) -> None:
     if stored["format_version"] > FORMAT_VERSION:
-        raise UserError(
-            f"{folder} has output format {stored['format_version']}. Upgrade sdoh-ray to open it."
-        )
+        raise UserError(f"{folder} has output format {stored['format_version']}. Upgrade sdoh-ray to open it.")
 
 
 def _as_tables(notes: pa.Table, keep_text: bool) -> dict[str, pa.Table]:

@@ -49,9 +49,7 @@ class Pool:
     def on_cpus(cls, capacity: Capacity, size: int | None = None) -> "Pool":
         """An actor per core. Each books less than a core, so that one stays free for the tasks that read."""
         cores = max(1, capacity.smallest_node("CPU"))
-        pool = cls(
-            size or max(1, int(capacity.now("CPU"))), round((cores - 1) / cores - 5e-5, 4) if cores > 1 else 0
-        )
+        pool = cls(size or max(1, int(capacity.now("CPU"))), round((cores - 1) / cores - 5e-5, 4) if cores > 1 else 0)
         capacity.check(pool.size, "CPU", 1, "actors")
         return pool
 

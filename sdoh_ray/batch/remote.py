@@ -47,9 +47,7 @@ class _RemoteLabeller:
         quieten(blocks.context)
         capacity = Capacity.of_cluster()
         pool = Pool.for_labeller(self.model, capacity) or Pool.on_cpus(capacity)
-        scored = blocks.map_batches(
-            _Labelling, fn_constructor_args=[ShippedModel(self.model)], **pool.options()
-        )
+        scored = blocks.map_batches(_Labelling, fn_constructor_args=[ShippedModel(self.model)], **pool.options())
         rows = pa.concat_tables(scored.iter_batches(batch_size=None, batch_format="pyarrow")).sort_by("index")
         return np.column_stack(rows.columns[1:])
 

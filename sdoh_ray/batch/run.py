@@ -87,9 +87,7 @@ def _scored_blocks(
     with connect(address):
         from sdoh_ray.batch.dataset import NoteFiles, score_files
 
-        for source in {
-            source.uri.rpartition("/")[0]: source for source in sources[:: 1 + len(sources) // 8]
-        }.values():
+        for source in {source.uri.rpartition("/")[0]: source for source in sources[:: 1 + len(sources) // 8]}.values():
             check_visible(source.uri, "the input")
         # A small run needs small blocks, or most actors would idle while the last few finish.
         share = characters // (8 * (actors or max(1, int(Capacity.of_cluster().now("CPU")))))
@@ -98,9 +96,7 @@ def _scored_blocks(
             yield blocks
 
 
-def _write(
-    blocks: Iterator[pa.Table], out: Output, keep_text: bool, on_block: Callable[[Tally], None]
-) -> float | None:
+def _write(blocks: Iterator[pa.Table], out: Output, keep_text: bool, on_block: Callable[[Tally], None]) -> float | None:
     """Commit blocks every few seconds. Returns when work on the first one began."""
     pending: list[pa.Table] = []
     running, working_from, committed_at = out.tally, None, time.perf_counter()
@@ -126,9 +122,7 @@ def _check_continues(earlier: dict[str, Any], plan: dict[str, Any], folder: UPat
         for uri, digest in earlier["sources"].items()
         if plan["sources"].get(uri) != digest
     ]
-    changes += [
-        f"it was scored with {k}={v}" for k, v in earlier["options"].items() if plan["options"][k] != v
-    ]
+    changes += [f"it was scored with {k}={v}" for k, v in earlier["options"].items() if plan["options"][k] != v]
     if earlier["model"] != plan["model"]:
         changes.append(f"it was scored with another model ({earlier['model']})")
     if changes:
@@ -140,8 +134,7 @@ def _digest(source: Source) -> str:
     if not is_local(path):
         info = path.fs.info(path.path)
         return str(
-            next((info[key] for key in ("ETag", "etag", "md5Hash") if key in info), None)
-            or path.fs.ukey(path.path)
+            next((info[key] for key in ("ETag", "etag", "md5Hash") if key in info), None) or path.fs.ukey(path.path)
         )
     with open(source.uri, "rb") as file:  # noqa: PTH123
         return hashlib.file_digest(file, "sha256").hexdigest()[:16]

@@ -76,9 +76,7 @@ def label(model: Cascade, notes: pa.Table) -> pa.Table:
     ).cast(SCORED)
 
 
-def isolating(
-    step: Callable[[pa.Table], pa.Table], notes: pa.Table, model_works: Callable[[], None]
-) -> pa.Table:
+def isolating(step: Callable[[pa.Table], pa.Table], notes: pa.Table, model_works: Callable[[], None]) -> pa.Table:
     """Run a step so that a note that breaks it is rejected alone. A broken model still stops the run."""
     try:
         return step(notes)

@@ -21,7 +21,5 @@ Splits = Annotated[
 _COLUMNS = "Columns"
 TextColumn = Annotated[str | None, Option(help="Default: text or note_text.", rich_help_panel=_COLUMNS)]
 IdColumn = Annotated[str | None, Option(help="Default: note_id.", rich_help_panel=_COLUMNS)]
-PatientColumn = Annotated[
-    str | None, Option(help="Default: patient_id or person_id.", rich_help_panel=_COLUMNS)
-]
+PatientColumn = Annotated[str | None, Option(help="Default: patient_id or person_id.", rich_help_panel=_COLUMNS)]
 DateColumn = Annotated[str | None, Option(help="Default: date or note_date.", rich_help_panel=_COLUMNS)]

@@ -37,21 +37,15 @@ def classify(
 
 
 def score(
-    inputs: Annotated[
-        list[str], Argument(metavar="INPUT...", help="Notes: files, folders, patterns or URLs.")
-    ],
-    output: Annotated[
-        str, Option("--output", "-o", help="A new folder or URL, or an earlier run's to resume.")
-    ],
+    inputs: Annotated[list[str], Argument(metavar="INPUT...", help="Notes: files, folders, patterns or URLs.")],
+    output: Annotated[str, Option("--output", "-o", help="A new folder or URL, or an earlier run's to resume.")],
     model: o.Model = "starter",
     text_column: o.TextColumn = None,
     id_column: o.IdColumn = None,
     patient_column: o.PatientColumn = None,
     date_column: o.DateColumn = None,
     encoding: o.Encoding = "utf-8",
-    sentences: Annotated[
-        bool, Option("--sentences", help="Each row is one sentence: do not split it.")
-    ] = False,
+    sentences: Annotated[bool, Option("--sentences", help="Each row is one sentence: do not split it.")] = False,
     no_text: _NoText = False,
     address: o.Address = None,
     actors: Annotated[int | None, Option(min=1, help="CPU actors. Default: one per core now up.")] = None,
@@ -79,15 +73,14 @@ def score(
         )
     display.say(
         f"Scored {summary['notes_scored']:,} notes ({summary['sentences']:,} sentences) "
-        f"in {sum(summary['seconds'].values()):.1f} s: {summary['findings']:,} findings, in {output.rstrip('/')}/findings\n"
+        f"in {sum(summary['seconds'].values()):.1f} s: "
+        f"{summary['findings']:,} findings, in {output.rstrip('/')}/findings\n"
     )
     display.table(("category", "findings"), [(name, f"{n:,}") for name, n in summary["categories"].items()])
     if summary["audit"]:
         display.say(_audit_line(summary["audit"], model, inputs))
     if summary["notes_rejected"]:
-        display.say(
-            f"Rejected {summary['notes_rejected']:,} notes. {output.rstrip('/')}/rejected says which, and why."
-        )
+        display.say(f"Rejected {summary['notes_rejected']:,} notes. {output.rstrip('/')}/rejected says which, and why.")
         raise Exit(3)
 
 
@@ -99,8 +92,8 @@ def _audit_line(audit: dict[str, Any], model: str, inputs: list[str]) -> str:
         f"(95% interval {audit['low']:.1%} to {audit['high']:.1%}; the budget is {audit['budget']:.1%})."
     )
     if audit["verdict"] == "exceeded":
-        command = shlex.join(
-            ["sdoh", "cascade", "--labeller", model, "--notes", *inputs, "-o", "recalibrated"]
+        command = shlex.join(["sdoh", "cascade", "--labeller", model, "--notes", *inputs, "-o", "recalibrated"])
+        line += (
+            f"\nThe budget is exceeded. Recalibrate on these notes, then score with --model recalibrated:\n  {command}"
         )
-        line += f"\nThe budget is exceeded. Recalibrate on these notes, then score with --model recalibrated:\n  {command}"
     return line

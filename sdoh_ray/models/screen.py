@@ -1,9 +1,9 @@
-"""The screen: look up a short vector per word piece, take their maximum, apply a tiny network."""
+"""The screen: look up a short vector per word piece, mix neighbours, take the maximum, apply a tiny network."""
 
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -11,41 +11,26 @@ import pyarrow.compute as pc
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
+from sdoh_ray.models.devices import token_batches
 from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, StageConfig, check_files
 from sdoh_ray.models.windows import sigmoid
+
+_BATCH_PIECES = 2048  # so that a batch stays in the CPU's cache
 
 
 class ScreenConfig(StageConfig):
     kind: Literal["screen"] = "screen"
 
 
-class Bags(NamedTuple):
-    """Bag `i` holds `items[offsets[i]:offsets[i + 1]]`."""
-
-    items: np.ndarray
-    offsets: np.ndarray
-
-    def pool(self, table: np.ndarray) -> np.ndarray:
-        """Each bag's maximum over its rows of `table`, and zero."""
-        sizes = np.diff(self.offsets)
-        pooled = np.zeros((len(sizes), table.shape[1]), np.float32)
-        order = np.argsort(sizes, kind="stable")
-        for bags in np.split(order, np.flatnonzero(np.diff(sizes[order])) + 1):  # a step per size of bag
-            items = self.items[self.offsets[bags] + np.arange(sizes[bags[0]])[:, None]]
-            pooled[bags] = table[items].max(axis=0, initial=0)
-        return pooled
-
-
-def word_bags(sentences: pa.Array, tokenizer: Tokenizer) -> tuple[Bags, Bags]:
-    """Sentences as bags of distinct words, and those words as bags of pieces: each is tokenized once."""
+def word_pieces(sentences: pa.Array, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
+    """All the sentences' piece ids, and the offsets that part them. Each distinct word is tokenized once."""
     split = pc.utf8_split_whitespace(pc.utf8_lower(sentences))
     words = pc.dictionary_encode(split.flatten())
     spaced = [f" {word}" for word in words.dictionary.to_pylist()]
-    pieces = [encoding.ids for encoding in tokenizer.encode_batch_fast(spaced, add_special_tokens=False)]
-    return (
-        Bags(words.indices.to_numpy(), split.offsets.to_numpy()),
-        Bags(np.fromiter(chain.from_iterable(pieces), np.int64), np.cumsum([0, *map(len, pieces)])),
-    )
+    ids = [encoding.ids or [0] for encoding in tokenizer.encode_batch_fast(spaced, add_special_tokens=False)]
+    of_word = pa.ListArray.from_arrays(np.cumsum([0, *map(len, ids)]), np.fromiter(chain.from_iterable(ids), np.int32))
+    pieces = of_word.take(words.indices)
+    return pieces.values.to_numpy(), pieces.offsets.to_numpy()[split.offsets.to_numpy()]
 
 
 class Screen:
@@ -69,7 +54,18 @@ class Screen:
 
     def scores(self, sentences: pa.Array) -> np.ndarray:
         weights = self.weights
-        words, pieces = word_bags(sentences, self.tokenizer)
-        pooled = words.pool(pieces.pool(weights["table"]))
-        hidden = np.maximum(pooled @ weights["hidden.weight"].T + weights["hidden.bias"], 0)
-        return sigmoid(hidden @ weights["output.weight"].T + weights["output.bias"])
+        width = weights["table"].shape[1]
+        before, own, after = np.split(weights["convolution.weight"].T, 3)
+        pieces, offsets = word_pieces(sentences, self.tokenizer)
+        lengths = np.diff(offsets)
+        pooled = np.empty((len(lengths), 2 * width), np.float32)
+        for batch in token_batches(lengths, _BATCH_PIECES, padded=False):
+            count = len(batch)  # rows run position by position, so a piece's neighbours are `count` rows away
+            rows = weights["table"].take(pieces[offsets[batch] + np.arange(lengths[batch[0]])[:, None]].ravel(), axis=0)
+            mixed = rows @ own
+            mixed[count:] += rows[:-count] @ before
+            mixed[:-count] += rows[count:] @ after
+            pooled[batch, :width] = rows.reshape(-1, count, width).max(axis=0)
+            pooled[batch, width:] = mixed.reshape(-1, count, width).max(axis=0) + weights["convolution.bias"]
+        hidden = pooled.clip(0) @ weights["hidden.weight"].T + weights["hidden.bias"]
+        return sigmoid(hidden.clip(0) @ weights["output.weight"].T + weights["output.bias"])

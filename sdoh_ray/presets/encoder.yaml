@@ -5,4 +5,4 @@ epochs: 4
 learning_rate: 8.0e-4
 transformer_dropout: false
 gpus_per_worker: 0.25
-split: [0.9, 0.1]
+split: [0.94, 0.06]

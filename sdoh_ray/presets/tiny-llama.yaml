@@ -6,6 +6,7 @@ lora_rank: 8
 lora_dropout: 0
 epochs: 2
 batch_size: 16
-learning_rate: 2.0e-3
+learning_rate: 1.0e-2
+head_learning_rate: 5.0e-3
 checkpoint_seconds: 3
 split: [0.9, 0.1]

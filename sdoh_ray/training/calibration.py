@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from sdoh_ray.cascade import Gate, Stage, present, score_once
+from sdoh_ray.cascade import Gate, Stage, present
 from sdoh_ray.data.files import find_sources
 from sdoh_ray.data.labelled import read_examples
 from sdoh_ray.data.notes import Reading, check_columns, read_notes
@@ -72,7 +72,7 @@ def build_cascade(
         from sdoh_ray.training.screen import fit_screen
 
         on_step("Fitting the screen")
-        wanted = np.maximum(np.nan_to_num(scores[:, : found.shape[1]]), found)
+        wanted = np.nan_to_num(scores[:, : found.shape[1]])
         encoders = [labeller] if gate is None else [labeller, gate]
         fit_screen(folder / "screen", sample.sentences.filter(~apart), wanted[~apart], labels, encoders)
         stages["screen"] = Screen(folder / "screen")
@@ -84,11 +84,12 @@ def build_cascade(
     on_step("Setting thresholds")
     sentences, found, is_written = sample.sentences.filter(apart), found[apart], sample.is_written[apart]
     thresholds, passed = {}, np.ones(len(sentences), bool)
+    watched = [*found.T, found.sum(axis=1) * ~is_written]  # each category, and the notes' findings as a whole
     for name, stage in stages.items():
-        thresholds[name] = _thresholds(
-            stage, sentences, found, is_written, list(labels.categories), budget / len(stages)
-        )
-        passed &= Gate(stage, thresholds[name]).margins(sentences) >= 0
+        given = Gate(stage, 0).scores(sentences)
+        bounds = [conformal_bound(np.repeat(given, counts), budget / len(stages)) for counts in watched if counts.any()]
+        thresholds[name] = min(bounds)
+        passed &= given >= thresholds[name]
     CascadeConfig(gates=thresholds, budget=budget).write(folder)
 
     rows = [
@@ -110,39 +111,12 @@ def build_cascade(
     return rows
 
 
-def _thresholds(
-    stage: Stage,
-    sentences: pa.Array,
-    found: np.ndarray,
-    is_written: np.ndarray,
-    categories: list[str],
-    budget: float,
-) -> list[float]:
-    """Thresholds that hold the budget for each category, and for the findings in notes as a whole.
-
-    A gate that scores the labeller's categories gets a threshold for each. Any other gets one for all.
-    """
-    scores = score_once(stage, sentences)[:, : len(stage.labels.categories)]
-    is_per_category = list(stage.labels.categories) == categories
-    own = scores if is_per_category else np.repeat(scores.max(axis=1, keepdims=True), len(categories), axis=1)
-    bounds = np.array([_bound(column[has], budget) for column, has in zip(own.T, found.T, strict=True)])
-    bounds = np.where(np.isnan(bounds), np.nanmin(bounds), bounds)
-    if not is_per_category:
-        bounds = np.full(scores.shape[1], bounds.min())
-    # Real notes are harder than written sentences, so they may lower all the thresholds together.
-    ratios = (scores / np.maximum(bounds, 1e-30)).max(axis=1)
-    in_notes = np.repeat(ratios[~is_written], found[~is_written].sum(axis=1))
-    return (bounds * np.fmin(1, _bound(in_notes, budget))).tolist()
-
-
-def _bound(scores: np.ndarray, budget: float) -> float:
+def conformal_bound(scores: np.ndarray, budget: float) -> float:
     """A threshold that new findings like these fall under at most `budget` of the time (split conformal)."""
-    if not len(scores):
-        return np.nan
     rank = budget * (len(scores) + 1)
     if rank >= 1:
         return float(np.sort(scores)[int(rank) - 1]) * 0.999
-    return float(scores.min() * np.sqrt(rank))  # too few to tell, so go below them all
+    return float(scores.min() * max(rank, 0.3))  # too few to tell, so go below them all
 
 
 def _note_sentences(inputs: Sequence[str], reading: Reading, most: int) -> list[tuple[float, str]]:

@@ -58,7 +58,8 @@ class Job:
             title,
             {
                 "About": self.settings.about,
-                "Data": f"{len(self.split.train):,} training and {len(self.split.validation):,} validation sentences from "
+                "Data": f"{len(self.split.train):,} training and {len(self.split.validation):,} "
+                f"validation sentences from "
                 f"{', '.join(files)}.\n\n| tag | training sentences |\n|---|---|\n"
                 + "\n".join(f"| {tag} | {count} |" for tag, count in sorted(counts.items())),
                 "Training": f"Epoch {best['epoch']} was kept, with a validation loss of "

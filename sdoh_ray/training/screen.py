@@ -18,14 +18,15 @@ from sdoh_ray.models.encoder import Encoder
 from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, write_card
 from sdoh_ray.models.hub import Pretrained
 from sdoh_ray.models.network import load_network
-from sdoh_ray.models.screen import ScreenConfig, word_bags
+from sdoh_ray.models.screen import ScreenConfig, word_pieces
 
 EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"  # where no stage is an encoder
-WIDTH = 64
-MOST_STEPS = 4000
+WIDTH = 48
+MOST_STEPS = 6000
 BATCH = 96
+LONGEST = 256  # pieces of a sentence that training reads
 PIECE_DROPOUT = 0.1
-NOISE = 0.3  # on the embeddings, so that a word's neighbours in meaning pass with it
+NOISE = 0.4  # on the embeddings, so that a word's neighbours in meaning pass with it
 
 
 class ScreenNetwork(nn.Module):
@@ -34,46 +35,53 @@ class ScreenNetwork(nn.Module):
     def __init__(self, embeddings: Tensor, outputs: int) -> None:
         super().__init__()
         self.embeddings = functional.normalize(embeddings - embeddings.mean(dim=0), dim=1) * 8
-        self.projection = nn.Sequential(nn.Linear(embeddings.shape[1], 128), nn.GELU(), nn.Linear(128, WIDTH))
-        self.hidden = nn.Linear(WIDTH, 2 * WIDTH)
-        self.output = nn.Linear(2 * WIDTH, outputs)
+        self.projection = nn.Sequential(
+            nn.Linear(embeddings.shape[1], 128), nn.GELU(), nn.Linear(128, WIDTH), nn.ReLU()
+        )
+        self.convolution = nn.Linear(3 * WIDTH, WIDTH)
+        self.hidden = nn.Linear(2 * WIDTH, 128)
+        self.output = nn.Linear(128, outputs)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        distinct, places = ids.unique(return_inverse=True)
+    def forward(self, pieces: Tensor, owners: Tensor, sentences: int) -> Tensor:
+        """`pieces` are those of all sentences, end to end, and `owners` says whose each is."""
+        distinct, places = pieces.unique(return_inverse=True)
         embeddings = self.embeddings[distinct]
-        rows = self.projection(embeddings + torch.randn_like(embeddings) * NOISE).relu()
-        pooled = functional.embedding_bag(places[mask], rows, mask.sum(1).cumsum(0) - mask.sum(1), mode="max")
-        return self.output(self.hidden(functional.dropout(pooled, 0.1)).relu())
+        rows = self.projection(embeddings + torch.randn_like(embeddings) * NOISE)[places]
+        before, after = (rows.roll(shift, 0) * (owners.roll(shift) == owners)[:, None] for shift in (1, -1))
+        rows = torch.cat([rows, self.convolution(torch.cat([before, rows, after], dim=1)).relu()], dim=1)
+        offsets = torch.searchsorted(owners, torch.arange(sentences))
+        pooled = functional.embedding_bag(torch.arange(len(rows)), rows, offsets, mode="max")
+        return self.output(self.hidden(functional.dropout(pooled, 0.1, self.training)).relu())
 
 
 def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: LabelSet, stages: list[Stage]) -> None:
-    """Write a screen that predicts `scores`, the labeller's per category, from the sentences' word pieces."""
+    """Write a screen that ranks sentences as `scores`, the labeller's per category, do."""
     torch.manual_seed(0)
     random = np.random.default_rng(0)
     tokenizer, embeddings = _pretrained_pieces(stages)
-    words, pieces = word_bags(sentences, tokenizer)
-    of_word = np.split(pieces.items, pieces.offsets[1:-1])
-    rows = [np.concatenate([of_word[w] for w in own])[:512] for own in np.split(words.items, words.offsets[1:-1])]
+    pieces, offsets = word_pieces(sentences, tokenizer)
+    rows = [row[:LONGEST] for row in np.split(pieces, offsets[1:-1])]
 
-    # Sentences with findings are drawn as often as all the others together.
-    weights = scores.max(axis=1) / scores.max(axis=1).sum() + 1 / len(scores)
-    steps = min(MOST_STEPS, 200 + len(rows) // 10)
-    drawn = random.choice(len(rows), (steps, BATCH), p=weights / weights.sum())
+    # A near miss shows where findings lie, so the labeller's doubts are magnified.
+    wanted = torch.sigmoid((torch.from_numpy(scores).float().logit(1e-6) + 3) / 1.5)
+    interest = wanted.amax(dim=1).double().numpy()
+    weights = interest / interest.sum() + 1 / len(rows)  # half the draws go to the few that matter
+    steps = min(MOST_STEPS, 200 + len(rows) // 4)
     network = ScreenNetwork(embeddings, scores.shape[1])
-    optimizer = torch.optim.AdamW(network.parameters(), 3e-3, weight_decay=0.05, fused=True)
+    optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
-    for batch in drawn:
+    for batch in random.choice(len(rows), (steps, BATCH), p=weights / weights.sum()):
         ids, mask = pad([rows[i] for i in batch])
         mask &= random.random(mask.shape) >= PIECE_DROPOUT
-        logits = network(torch.from_numpy(ids), torch.from_numpy(mask))
-        functional.binary_cross_entropy_with_logits(logits, torch.from_numpy(scores[batch])).backward()
+        logits = network(torch.from_numpy(ids[mask]), torch.from_numpy(mask).nonzero()[:, 0].contiguous(), BATCH)
+        functional.binary_cross_entropy_with_logits(logits, wanted[batch]).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
 
     folder.mkdir(parents=True)
     tensors = {name: p.detach() for name, p in network.named_parameters() if not name.startswith("projection")}
-    save_file(tensors | {"table": network.projection(network.embeddings).relu().half().detach()}, folder / WEIGHTS)
+    save_file(tensors | {"table": network.projection(network.embeddings).half().detach()}, folder / WEIGHTS)
     tokenizer.save(str(folder / TOKENIZER), pretty=False)
     categories = LabelSet(categories=dict.fromkeys(labels.categories))
     ScreenConfig(labels=categories, thresholds=[0.5] * scores.shape[1]).write(folder)
