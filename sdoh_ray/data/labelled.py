@@ -24,6 +24,7 @@ _COLUMNS = {
     "demographic_inserted",
 }
 _ADVERSE = {"adverse": True, "nonadverse": False, "non-adverse": False}
+_NO_TAG = ("", "<no_sdoh>")  # the second is SHADR's
 _FORMULA = re.compile(r"'*\s*[=+\-@]")
 
 
@@ -102,10 +103,11 @@ def _example(source: Source, record: Record, number: int, labels: LabelSet) -> E
         tags = _cells(fields["tags"])
     elif "label" in fields:
         tags, marks = _cells(fields["label"]), _cells(fields.get("adverse"))
-        if marks and (len(marks) not in (1, len(tags)) or not set(marks) <= set(_ADVERSE)):
+        if not set(marks) <= set(_ADVERSE):
             raise mistake("give `adverse` or `nonadverse` for each label")
         marks = marks * len(tags) if len(marks) == 1 else marks
-        adverse = [(tag, _ADVERSE[mark]) for tag, mark in zip(tags, marks, strict=False)]
+        if len(marks) == len(tags):  # one of Guevara's rows has a mark too many, which leaves it unknown
+            adverse = [(tag, _ADVERSE[mark]) for tag, mark in zip(tags, marks, strict=True)]
     elif flags := {name: str(fields[name] or 0).strip().lower() for name in labels.tags if name in fields}:
         if not set(flags.values()) <= {"", "0", "0.0", "false", "1", "1.0", "true"}:
             raise mistake("a tag's column must hold 0 or 1")
@@ -129,7 +131,7 @@ def _text(cell: Any) -> str:
 
 def _cells(value: Any) -> list[str]:
     cells = value if isinstance(value, list) else re.split(r"[,;|\n]", str(value or ""))
-    return [key for cell in cells if (key := column_key(str(cell)))]
+    return [key for cell in cells if (key := column_key(str(cell))) not in _NO_TAG]
 
 
 def category_matrix(examples: Sequence[Example], labels: LabelSet) -> np.ndarray:
