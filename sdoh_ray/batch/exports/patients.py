@@ -70,7 +70,8 @@ def write_patients(run: ScoredRun, path: Path) -> list[str]:
 def _summarise(best_first: Iterator[sqlite3.Row]) -> tuple[Row, set[str]]:
     """One patient's findings of one category as a row, and their dates."""
     row: Row = {"findings": 0, "adverse_findings": 0}
-    notes, tags, dates, adverse = set(), set(), set(), set()
+    notes: set[str] = set()
+    tags, dates, adverse = set(), set(), set()
     for finding in best_first:
         if not notes:
             row |= {name: finding[name] for name in ("patient_id", "category", *_EVIDENCE)}
