@@ -182,17 +182,17 @@ def main() -> None:
     with ours(options.model) as url:
         score = f"{url}/v1/score"
         measure(score, notes, cores, seconds / 10)  # to warm up
-        run("sdoh serve", f"{url}/v1/classify", "a sentence", sentences, 1, seconds / 3)
-        run("sdoh serve", score, "a note", notes, 1, seconds / 2)
+        run("sdoh", f"{url}/v1/classify", "sentence", sentences, 1, seconds / 3)
+        run("sdoh", score, "note", notes, 1, seconds / 2)
         measure(score, notes, 8 * cores, seconds)  # to scale up
-        loaded = run("sdoh serve", score, "a note", notes, 8 * cores, seconds)
-        bulk = run("sdoh serve", score, f"{LARGE_NOTES} notes", large, 1, seconds)
+        loaded = run("sdoh", score, "note", notes, 8 * cores, seconds)
+        bulk = run("sdoh", score, f"{LARGE_NOTES} notes", large, 1, seconds)
     with plain(options.model, roberta) as url:
         measure(f"{url}/empty", sentences, 1, seconds / 10)
-        run("empty deployment", f"{url}/empty", "a sentence", sentences, 1, seconds / 5)
-        run("empty deployment", f"{url}/empty", "a note", notes, 1, seconds / 5)
+        run("empty", f"{url}/empty", "sentence", sentences, 1, seconds / 5)
+        run("empty", f"{url}/empty", "note", notes, 1, seconds / 5)
         measure(f"{url}/v1/score", sentences, 2 * cores, seconds / 10)
-        baseline = run("plain chain", f"{url}/v1/score", "a note", notes, 2 * cores, 2 * seconds)
+        baseline = run("plain", f"{url}/v1/score", "note", notes, 2 * cores, 2 * seconds)
     fastest = min(batch_seconds(options.notes, options.model, *more) for more in ((), ("--address", "local")))
     batch_rate = sum(map(len, texts)) / fastest
 

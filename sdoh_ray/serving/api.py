@@ -41,7 +41,8 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
         503: "Busy, stopping, or a stage is down. See Retry-After.",
         504: "Out of time.",
     }.items()
-} | {413: {"description": f"The body is over {schema.MAX_BODY_BYTES:,} bytes."}}
+}
+_PROBLEMS[413] = {"description": f"The body is over {schema.MAX_BODY_BYTES:,} bytes."}
 
 
 @dataclass

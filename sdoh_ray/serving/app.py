@@ -25,8 +25,8 @@ class Arguments(BaseModel, extra="forbid"):
     """The `args` of a Serve config file."""
 
     model: str = "starter"  # or a path or URL that every node can read
-    gpus: float | None = Field(None, ge=0)  # per labeller replica; by default, as `sdoh score` would choose
-    timeout_s: float = Field(60, gt=0)
+    gpus: float | None = Field(default=None, ge=0)  # per labeller replica; by default, as `sdoh score` would choose
+    timeout_s: float = Field(default=60, gt=0)
 
 
 def build(arguments: Arguments) -> serve.Application:
