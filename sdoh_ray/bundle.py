@@ -6,7 +6,7 @@ from pathlib import Path
 
 from sdoh_ray.errors import UserError
 from sdoh_ray.loading import load
-from sdoh_ray.models.encoder import Encoder
+from sdoh_ray.models.encoder import Encoder, FeatureSource
 from sdoh_ray.models.folder import CARD, own_files
 from sdoh_ray.models.llm import Llm
 from sdoh_ray.storage import locate, new_folder
@@ -28,8 +28,8 @@ def bundle(model: str, output: str) -> int:
             if isinstance(stage, Encoder | Llm) and (base := stage.config.base):
                 source = base.fetch(stage.folder)
                 _copy(_pretrained_files(source), source, base.bundled(copy))
-            if isinstance(stage, Encoder) and stage.annotate:
-                stage.annotate.bundle(copy)  # type: ignore[attr-defined]
+            if isinstance(stage, Encoder) and isinstance(stage.annotate, FeatureSource):
+                stage.annotate.bundle(copy)
         return sum(path.stat().st_size for path in draft.rglob("*") if path.is_file())
 
 

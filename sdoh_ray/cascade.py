@@ -2,11 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, SupportsFloat
 
 import numpy as np
 import pyarrow as pa
@@ -69,7 +69,7 @@ class Tally(defaultdict[str, float]):
     def __reduce__(self) -> tuple:
         return Tally, (dict(self),)
 
-    def add(self, other: dict[str, float]) -> None:
+    def add(self, other: Mapping[str, SupportsFloat]) -> None:
         for name, amount in other.items():
             self[name] += float(amount)
 

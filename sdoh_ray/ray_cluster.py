@@ -7,9 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 from unittest.mock import patch
 
 from sdoh_ray.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from ray.data import Dataset
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _PRIVATE_ENVIRONMENT = {
@@ -17,6 +21,7 @@ _PRIVATE_ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "VLLM_HOST_IP": "127.0.0.1",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process per run, for nodes that a cloud may take back
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working folder, notes and all
 }
 _PRIVATE = "sdoh_private"  # a resource that marks such a cluster
@@ -105,6 +110,13 @@ def _user_error_in(error: BaseException) -> UserError | None:
             pending += [inner.__cause__, inner.__context__, getattr(inner, "cause", None)]
             pending += getattr(inner, "worker_failures", {}).values()
     return None
+
+
+def quieten(dataset: "Dataset") -> "Dataset":
+    """No progress bars of Ray's, and a worker's error arrives as it was raised."""
+    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
+    dataset.context.raise_original_map_exception = True
+    return dataset
 
 
 def is_private() -> bool:

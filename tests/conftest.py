@@ -40,7 +40,15 @@ def tiny_llama(work, labelled):
 
 @pytest.fixture(scope="session")
 def tiny_generative(work, labelled):
-    return train_here(work / "generative", labelled, "tiny-llama", "method=generative", "epochs=7", "lora_rank=16", "learning_rate=5e-3")
+    return train_here(
+        work / "generative",
+        labelled,
+        "tiny-llama",
+        "method=generative",
+        "epochs=7",
+        "lora_rank=16",
+        "learning_rate=5e-3",
+    )
 
 
 @pytest.fixture(scope="session")

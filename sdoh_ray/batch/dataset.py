@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 import ray
-from ray.data import DataContext, Dataset, Datasource, ReadTask
+from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
 from sdoh_ray.batch.placement import Pool, ShippedModel
@@ -18,7 +18,7 @@ from sdoh_ray.data.files import Source, column_key
 from sdoh_ray.data.notes import BLOCK_CHARACTERS, NOTES, Reading, as_note, read_notes
 from sdoh_ray.errors import UserError
 from sdoh_ray.loading import load
-from sdoh_ray.ray_cluster import Capacity
+from sdoh_ray.ray_cluster import Capacity, quieten
 
 _TASK_BYTES = 16 * 2**20  # small files share a read task, up to this much
 _TASK_FILES = 2000
@@ -61,7 +61,7 @@ def score_blocks(notes: Dataset, model: Cascade, whole: bool = False, actors: in
 def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Generator[pa.Table]:
     """Stream the scored blocks of files to the driver, in bounded memory."""
     notes = ray.data.read_datasource(files, num_cpus=0.25, override_num_blocks=len(files.groups()))
-    quieten(notes.context)
+    quieten(notes)
     notes.context.target_max_block_size = files.block
     notes.context.target_min_block_size = 1
     cores = Capacity.of_cluster().most("CPU")
@@ -69,12 +69,6 @@ def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Gener
     options.resource_limits = options.resource_limits.copy(object_store_memory=int(cores * 16 * BLOCK_CHARACTERS))
     scored = score_blocks(notes, model, files.reading.sentences, actors)
     yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
-
-
-def quieten(context: DataContext) -> None:
-    context.enable_progress_bars = False
-    context.print_on_execution_start = False
-    context.raise_original_map_exception = True
 
 
 @dataclass

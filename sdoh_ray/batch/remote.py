@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sdoh_ray.cascade import Cascade
-from sdoh_ray.ray_cluster import Capacity, cluster_address, connect
+from sdoh_ray.ray_cluster import Capacity, cluster_address, connect, quieten
 
 _BLOCK = 2048
 
@@ -37,14 +37,13 @@ class _RemoteLabeller:
     def scores(self, sentences: pa.Array) -> np.ndarray:
         import ray
 
-        from sdoh_ray.batch.dataset import quieten
         from sdoh_ray.batch.placement import Pool, ShippedModel
 
         table = pa.table({"index": np.arange(len(sentences)), "sentence": sentences})
         blocks = ray.data.from_arrow(
             [table.take(part) for part in np.array_split(table["index"].to_numpy(), 1 + len(table) // _BLOCK)]
         )
-        quieten(blocks.context)
+        quieten(blocks)
         capacity = Capacity.of_cluster()
         pool = Pool.for_labeller(self.model, capacity) or Pool.on_cpus(capacity)
         scored = blocks.map_batches(_Labelling, fn_constructor_args=[ShippedModel(self.model)], **pool.options())

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -155,4 +156,5 @@ def _summary(tally: Tally, model: Cascade, seconds: dict[str, float], keep_text:
         "audit": audit.estimate(tally, model.budget) if model.gates else None,
         "seconds": {name: round(value, 3) for name, value in seconds.items()},
         "has_text": keep_text,
+        "finished": datetime.now(UTC).isoformat(timespec="seconds"),
     }

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from iterstrat.ml_stratifiers import IterativeStratification
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from sdoh_ray.data.labelled import Example, category_matrix
 from sdoh_ray.errors import UserError
@@ -26,6 +23,11 @@ def stratify(examples: Sequence[Example], labels: LabelSet, shares: Sequence[flo
     Stock phrases can chain most patients together. Then each patient is kept whole, and a text that
     would stand in a second part is `LEFT_OUT` there.
     """
+    # Imported here, because every process of a training run imports `Split`, and these take a second.
+    from iterstrat.ml_stratifiers import IterativeStratification
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
     texts = codes([example.text.casefold() for example in examples])
     owners = codes([example.group or f"text={text}" for example, text in zip(examples, texts, strict=True)])
     links = coo_array((np.ones(len(texts)), (owners, texts + len(texts))), shape=(2 * len(texts),) * 2)

@@ -63,7 +63,7 @@ def evaluate(model: Cascade, examples: Sequence[Example], truth_labels: LabelSet
         "sentences": len(examples),
         "unanswered": int(np.isnan(predicted.scores[:, 0]).sum()),
         **scored(truth, predicted.categories, names),
-        "any": scored(truth.any(1, keepdims=True), predicted.categories.any(1, keepdims=True), ["any"])["micro"],
+        "any": scored(truth.max(1, keepdims=True), predicted.categories.max(1, keepdims=True), ["any"])["micro"],
         "stages": _stages(model, tally, texts, truth),
         "sentences_per_second": len(examples) / seconds,
     }

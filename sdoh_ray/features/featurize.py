@@ -13,7 +13,7 @@ from sdoh_ray.features import catalogue
 from sdoh_ray.features.cache import KEY, Cache, hashes
 from sdoh_ray.features.extractor import Extractor, Resource
 from sdoh_ray.models.encoder import FeatureConfig, FeatureSpan
-from sdoh_ray.ray_cluster import Capacity, check_visible, connect
+from sdoh_ray.ray_cluster import Capacity, check_visible, connect, quieten
 from sdoh_ray.storage import cache_home
 
 _BLOCK = 256
@@ -89,9 +89,7 @@ def _on_actors(extractor: Extractor, texts: list[str]) -> Iterator[pa.Table]:
     memory = _MEMORY_PER_BYTE * sum(path.stat().st_size for path in extractor.files())
     actors = max(1, int(min(len(blocks), capacity.most("CPU"), capacity.most("memory") // memory)))
 
-    dataset = ray.data.from_arrow(blocks)
-    dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
-    dataset.context.raise_original_map_exception = True
+    dataset = quieten(ray.data.from_arrow(blocks))
     yield from dataset.map_batches(
         _Extracting,
         fn_constructor_args=[resource],

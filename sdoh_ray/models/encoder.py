@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import pyarrow as pa
@@ -22,12 +22,12 @@ RECHECK_WITHIN = 0.6
 class Head(BaseModel, extra="forbid"):
     """The two convolutions."""
 
-    channels: int = Field(128, gt=0)
-    kernel: int = Field(3, gt=0)
-    stride: int = Field(1, gt=0)
-    padding: int = Field(1, ge=0)
-    pooling: int = Field(1, gt=0)
-    dropout: float = Field(0.1, ge=0, lt=1)
+    channels: int = Field(default=128, gt=0)
+    kernel: int = Field(default=3, gt=0)
+    stride: int = Field(default=1, gt=0)
+    padding: int = Field(default=1, ge=0)
+    pooling: int = Field(default=1, gt=0)
+    dropout: float = Field(default=0.1, ge=0, lt=1)
 
 
 class FeatureConfig(BaseModel, extra="forbid"):
@@ -48,7 +48,7 @@ class EncoderConfig(StageConfig):
     lora_rank: int = 0
     head: Head
     window: int
-    features: list[FeatureConfig] = []
+    features: list[FeatureConfig] = Field(default_factory=list)
 
     @property
     def feature_width(self) -> int:
@@ -67,10 +67,15 @@ class FeatureSpan(NamedTuple):
 Annotate = Callable[[Sequence[str]], list[list[FeatureSpan]]]
 
 
+@runtime_checkable
 class FeatureSource(Protocol):
+    """An `Annotate` that computes features from resources, and so has them to fetch and to bundle."""
+
     def __call__(self, sentences: Sequence[str]) -> list[list[FeatureSpan]]: ...
 
     def prepare(self) -> None: ...
+
+    def bundle(self, stage: Path) -> None: ...
 
 
 class Batch(NamedTuple):
@@ -114,7 +119,7 @@ class Inputs:
 class Encoder:
     """A transformer under two convolutions. It runs in int8 on CPUs and bf16 on GPUs, or plainly in fp32."""
 
-    def __init__(self, folder: Path, annotate: FeatureSource | None = None, precise: bool = False) -> None:
+    def __init__(self, folder: Path, annotate: Annotate | None = None, precise: bool = False) -> None:
         check_files(folder)
         self.folder = folder
         self.config = EncoderConfig.read(folder)
@@ -138,7 +143,7 @@ class Encoder:
         return OnnxRuntime(self.folder)
 
     def prepare(self) -> None:
-        if self.annotate:
+        if isinstance(self.annotate, FeatureSource):
             self.annotate.prepare()
         if self.config.base and (self.precise or has_gpu()):
             self.config.base.fetch(self.folder)

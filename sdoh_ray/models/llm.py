@@ -21,6 +21,7 @@ from sdoh_ray.storage import cached
 
 ADAPTER = "adapter"  # a PEFT folder
 REPLY_TOKENS = 64
+_LONGEST = 1_000_000
 
 
 class LlmConfig(StageConfig):
@@ -65,6 +66,7 @@ class Prompts:
             tokenizer.encode(part, add_special_tokens=False).ids for part in (before, config.after)
         )
         self.tokenizer = windowed(Tokenizer.from_str(tokenizer.to_str()), config.window)
+        self.plain = windowed(Tokenizer.from_str(tokenizer.to_str()), _LONGEST)
         labels = config.labels
         self.tags = [tag.name for tag in labels.outputs if tag.attribute or not labels.attribute_columns(tag.category)]
         self.answers = Answers(tokenizer, self.tags, config.end_token)
@@ -77,14 +79,10 @@ class Prompts:
 
     def whole(self, sentences: list[str]) -> list[list[int]]:
         """A row per sentence, however long."""
-        spaced = [self.space + sentence for sentence in sentences]
-        rows = []
-        for first in self.tokenizer.encode_batch_fast(spaced, add_special_tokens=False):
-            rest = [
-                token for window in first.overflowing for token in window.ids[self.tokenizer.truncation["stride"] :]
-            ]
-            rows.append(self.before + first.ids + rest + self.after)
-        return rows
+        texts = self.plain.encode_batch_fast(
+            [self.space + sentence for sentence in sentences], add_special_tokens=False
+        )
+        return [self.before + text.ids + self.after for text in texts]
 
 
 class Engine(Protocol):

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, distributed, nn
-from transformers import get_linear_schedule_with_warmup
+from transformers import PreTrainedModel, get_linear_schedule_with_warmup
 
 from sdoh_ray.data.labelled import Example
 from sdoh_ray.models.torch_setup import autocast, best_device
@@ -24,6 +24,10 @@ class Engine:
         self.learner = learner
         self.device = best_device()
         self.trainable = {name: p for name, p in learner.named_parameters() if p.requires_grad}
+        if self.device.type == "cpu":  # on rows this short, the fused kernel's backward pass is slower by half
+            for module in learner.modules():
+                if isinstance(module, PreTrainedModel):
+                    module.set_attn_implementation("eager")
         self.model = self._place()
         groups: dict[float, list[nn.Parameter]] = {}
         for name, parameter in self.trainable.items():

@@ -45,7 +45,7 @@ def load_sharded(base: Path) -> nn.Module:
     with deepspeed.zero.Init(config_dict_or_path=_config()), no_init_weights():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base), dtype=fast_dtype(best_device()))
     model.tie_weights()
-    files = {}
+    files: dict[str, Path] = {}
     for path in base.glob("model*.safetensors"):
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)

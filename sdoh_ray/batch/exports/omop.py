@@ -1,6 +1,7 @@
 """The NOTE_NLP table of the OMOP Common Data Model 5.4."""
 
 import re
+from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import pyarrow as pa
 
 from sdoh_ray.batch.exports.scored import Row, ScoredRun, tag_name
 from sdoh_ray.batch.exports.writing import write_rows
-from sdoh_ray.batch.output import SUMMARY
 from sdoh_ray.errors import UserError
 
 NOTE_NLP = pa.schema(
@@ -34,7 +34,7 @@ _FORMULA_MARKS = re.compile(r"[\s=+\-@]*")
 
 
 def write_omop(run: ScoredRun, path: Path) -> list[str]:
-    finished = run.folder.fs.modified((run.folder / SUMMARY).path).replace(microsecond=0, tzinfo=None)
+    finished = datetime.fromisoformat(run.summary["finished"]).replace(tzinfo=None)
     shared = {
         "note_nlp_concept_id": 0,
         "note_nlp_source_concept_id": 0,

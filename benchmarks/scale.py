@@ -1,0 +1,63 @@
+"""The rate and peak memory of `sdoh score` on a large run beside a small one, and on CSV beside Parquet.
+
+    python benchmarks/scale.py NOTES.parquet [SENTENCES]
+
+The input is copies of the notes, with a different number put into every sentence so that none repeats.
+"""
+
+import csv
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import count, cycle
+from pathlib import Path
+
+import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
+from common import SDOH, note_texts, row
+
+from sdoh_ray.sentences import split
+
+
+def altered(texts: list[str], sentences: int) -> Iterator[dict[str, str]]:
+    stops = [[start + len(text[start:end].rstrip(".?!:")) for start, end in split(text)] for text in texts]
+    serial = count()
+    for number, (text, own) in enumerate(cycle(zip(texts, stops, strict=True))):
+        if sentences <= 0:
+            return
+        sentences -= len(own)
+        parts = [f"{text[start:stop]} {next(serial)}" for start, stop in zip([0, *own], own, strict=False)]
+        yield {"note_id": str(number), "text": "".join(parts) + text[max(own, default=0) :]}
+
+
+def measure(name: str, notes: Path) -> None:
+    out = notes.with_name(f"{notes.name}.out")
+    process, peak = psutil.Popen([*SDOH, "score", notes, "-o", out], stdout=subprocess.DEVNULL), 0
+    while process.poll() is None:
+        with suppress(psutil.Error):  # shared pages are counted once
+            peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
+        time.sleep(5)
+    run = json.loads((out / "run.json").read_text())
+    row(name, f"{run['sentences']:,}", run["sentences"] / run["seconds"]["scoring"], f"{peak / 2**30:.2f}")
+    print(run["stages"], run["audit"], run["seconds"], file=sys.stderr)
+
+
+def main(notes: Path, sentences: int, work: Path) -> None:
+    texts = note_texts(notes)
+    for name, size in (("small", sentences // 10), ("large", sentences)):
+        pq.write_table(pa.Table.from_pylist(list(altered(texts, size))), work / f"{name}.parquet")
+    with (work / "small.csv").open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows([("note_id", "text"), *(note.values() for note in altered(texts, sentences // 10))])
+    row("input", "sentences", "sentences a second", "peak GiB")
+    for name, file in (("Parquet", "small.parquet"), ("one CSV", "small.csv"), ("Parquet", "large.parquet")):
+        measure(name, work / file)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 5_000_000, Path(folder))
