@@ -72,8 +72,14 @@ def main(folder: Path, work: Path) -> None:
     read = [row for row in rows if row[2] is not None]
     unread = random.Random(0).sample([row for row in rows if row[2] is None], UNREAD_NEGATIVES)
     write(work / "note_sentences.csv", read + unread)
+    # Guevara's 480 sentences all have tags. Experiments join these to them, as the paper joins MIMIC's.
+    write(work / "untagged.csv", unread[:480])
     chance, (written, _) = random.Random(0), read_examples([str(WRITTEN)])
-    write(work / "written_sentences.csv", [("", vary(e.text, chance), ",".join(e.tags)) for e in written])
+    varied = [("", vary(e.text, chance), ",".join(e.tags)) for e in written]
+    write(work / "written_sentences.csv", varied)
+    # A second round teaches bare statements, among a sample of the rest so that nothing is unlearned.
+    short = [("", e.text, ",".join(e.tags)) for e in read_examples([str(HERE / "short_sentences.csv")])[0]]
+    write(work / "second_round.csv", short * 3 + chance.sample(read + unread + varied, 4500))
     write(work / "real_test.csv", sentences(test, "test_labels.csv"))
     write(
         work / "written_test.csv",

@@ -5,7 +5,7 @@ set -euo pipefail
 python=$(cd "$1" && pwd)/bin/python
 cd "$(dirname "$0")/.."
 
-"$python" -m pip install --quiet --editable ".[medcat]"
+"$python" -m pip install --quiet --constraint constraints.txt --editable ".[medcat]"
 
 # spaCy's pipelines are not on PyPI. conda-forge has this one, as plain files.
 if ! "$python" -m pip show --quiet en_core_web_sm 2>/dev/null; then

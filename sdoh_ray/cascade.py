@@ -165,6 +165,13 @@ class Cascade:
         return decode(self.labeller, sentences, scores), scores
 
 
+def split_notes(texts: list[str], whole: bool, tally: Tally) -> pa.Table:
+    with tally.timing("split"):
+        sentences = sentence_table(texts, whole)
+    tally.add({"split.sentences": len(sentences), "split.passed": len(sentences)})
+    return sentences
+
+
 def score_once(stage: Stage, sentences: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """A stage's scores, with hard wraps undone and each distinct sentence scored once."""
     if len(sentences) == 0:
@@ -228,5 +235,5 @@ def _texts(texts: Iterable[str]) -> list[str]:
     texts = list(texts)
     for number, text in enumerate(texts, 1):
         if not (isinstance(text, str) and is_unicode(text)):
-            raise UserError(f"Text {number} is not a valid Unicode string. Pass text decoded as a str.")
+            raise UserError(f"Text {number} is not valid Unicode. Give UTF-8 input, or from Python a str.")
     return texts

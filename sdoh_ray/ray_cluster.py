@@ -16,11 +16,16 @@ if TYPE_CHECKING:
     from ray.data import Dataset
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_ENVIRONMENT = {
+    "RAY_BACKEND_LOG_LEVEL": os.environ.get("RAY_BACKEND_LOG_LEVEL", "fatal"),
+    "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.25",  # a checkpoint waits for the next check
+}
 _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to loopback
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
     "VLLM_HOST_IP": "127.0.0.1",
+    "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:0",  # there is none, and Ray Train would wait for one
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process per run, for nodes that a cloud may take back
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working folder, notes and all
 }
@@ -35,27 +40,24 @@ def cluster_address(address: str | None) -> str | None:
 @contextmanager
 def connect(address: str | None = None) -> Iterator[None]:
     """Be connected to Ray, quietly. A private instance listens on loopback and contacts nothing."""
-    address = cluster_address(address) or "local"
-    if address == "local" and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-        os.environ.update(_PRIVATE_ENVIRONMENT)
-    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.25")  # a checkpoint waits for the next check
-    with _stderr_closed():
-        import ray
-
-    if ray.is_initialized():
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         yield
         return
-    logging.disable(logging.CRITICAL)  # Ray's libraries reset their loggers' levels whenever they start
-    try:
+    address = cluster_address(address) or "local"
+    with patch.dict(os.environ, _ENVIRONMENT | (_PRIVATE_ENVIRONMENT if address == "local" else {})):
         with _stderr_closed():
-            _start_private() if address == "local" else _join(address)
-        yield
-    except Exception as error:
-        raise _user_error_in(error) or error from None
-    finally:
-        ray.shutdown()
-        logging.disable(logging.NOTSET)
+            import ray
+        logging.disable(logging.CRITICAL)  # Ray's libraries reset their loggers' levels whenever they start
+        try:
+            with _stderr_closed():
+                _start_private() if address == "local" else _join(address)
+            with patch("ray._private.worker._worker_logs_enabled", False):  # notices of retries, on stdout
+                yield
+        except Exception as error:
+            raise _user_error_in(error) or error from None
+        finally:
+            ray.shutdown()
+            logging.disable(logging.NOTSET)
 
 
 @contextmanager
@@ -103,7 +105,7 @@ def _user_error_in(error: BaseException) -> UserError | None:
     seen = set()
     while pending:
         inner = pending.pop()
-        if type(inner) is UserError:
+        if isinstance(inner, UserError) and not hasattr(inner, "cause"):  # Ray's wrapper poses as one too
             return inner
         if inner is not None and id(inner) not in seen:
             seen.add(id(inner))
@@ -117,6 +119,14 @@ def quieten(dataset: "Dataset") -> "Dataset":
     dataset.context.enable_progress_bars = dataset.context.print_on_execution_start = False
     dataset.context.raise_original_map_exception = True
     return dataset
+
+
+def keep_to_own_gpus() -> None:
+    """In a worker that was given no GPU, hide the node's: they are other workers'."""
+    import ray
+
+    if not ray.get_gpu_ids():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def is_private() -> bool:

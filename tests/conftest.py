@@ -1,7 +1,7 @@
 """Tiny models, trained once for all tests by the product's own loop."""
 
 import pytest
-from support import labelled_rows, note_rows, train_here, write_csv
+from support import few_tag_rows, labelled_rows, note_rows, train_here, write_csv
 
 from sdoh_ray.cli.main import main
 
@@ -39,16 +39,9 @@ def tiny_llama(work, labelled):
 
 
 @pytest.fixture(scope="session")
-def tiny_generative(work, labelled):
-    return train_here(
-        work / "generative",
-        labelled,
-        "tiny-llama",
-        "method=generative",
-        "epochs=7",
-        "lora_rank=16",
-        "learning_rate=5e-3",
-    )
+def tiny_generative(work):
+    settings = ["method=generative", "layers=4", "epochs=6", "batch_size=8", "learning_rate=4e-3"]
+    return train_here(work / "generative", write_csv(work / "few.csv", few_tag_rows(900)), "tiny-llama", *settings)
 
 
 @pytest.fixture(scope="session")

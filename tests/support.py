@@ -51,6 +51,13 @@ def labelled_rows(count, seed=0):
     return [dict(zip(("text", "tags"), sentence(chance, i % 3 > 0), strict=True)) for i in range(count)]
 
 
+def few_tag_rows(count, seed=0):
+    """Rows of three tags, and some of none: few enough for a tiny LLM to learn to write."""
+    rows = labelled_rows(count, seed)
+    tagged = [row for row in rows if row["tags"] in ("relationship_widowed", "housing_undomiciled", "parent")]
+    return tagged + [row for row in rows if not row["tags"]][: len(tagged) // 3]
+
+
 def note_rows(count, seed=1, sentences=8):
     chance = random.Random(seed)
     return [
@@ -135,3 +142,10 @@ def listeners_until_it_ends(process):
 
 def is_loopback(address):
     return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+
+
+def committed_checkpoint(folder):
+    """The checkpoint below a folder that Ray Train would resume from, if there is one yet."""
+    for snapshot in folder.glob("*.checkpoints/*/checkpoint_manager_snapshot.json"):
+        listed = snapshot.read_text()
+        return next((path for path in snapshot.parent.glob("checkpoint_2*") if path.name in listed), None)

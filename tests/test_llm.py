@@ -94,7 +94,7 @@ def test_a_template_and_an_adapter_of_ones_own(prompted, tiny_generative, tmp_pa
     (tmp_path / "prompt.jinja").write_text("Sentence: {{ text }}\nTags: {{ labels }}.")
     labels = json.dumps(sdoh_ray.load(tiny_generative).labeller.labels.categories)
     settings = [f"adapter={tiny_generative / 'adapter'}", f"template={tmp_path / 'prompt.jinja'}", f"labels={labels}"]
-    assert tags(prompted("method=adapter", "chat=false", f"constrained={constrained}", *settings)) == TAGS
+    assert tags(prompted("method=adapter", "layers=4", "chat=false", f"constrained={constrained}", *settings)) == TAGS
 
 
 def test_a_reply_that_cannot_be_parsed_is_reported(sdoh, prompted, tmp_path):

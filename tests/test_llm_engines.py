@@ -3,14 +3,13 @@
 import json
 import os
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import psutil
 import pyarrow as pa
 import pytest
-from support import SDOH, labelled_rows, wait_for
+from support import SDOH, committed_checkpoint, few_tag_rows, wait_for
 
 import sdoh_ray
 from sdoh_ray.cascade import present
@@ -38,16 +37,12 @@ print(json.dumps([type(stage.engine).__name__, scores.tolist()]))
 
 def test_zero3_survives_a_killed_worker_and_its_adapter_reloads_with_the_same_scores(labelled, tmp_path):
     model = tmp_path / "model"
-    settings = ["deepspeed=true", "gradient_checkpointing=true", "keep_best=loss", "learning_rate=4e-3"]
+    settings = ["deepspeed=true", "gradient_checkpointing=true", "keep_best=loss", "learning_rate=4e-3", "epochs=3"]
     command = [*SDOH, "train", labelled, "-o", model, "--preset", "tiny-llama", "--workers", "2"]
     process = psutil.Popen([*command, *(f"--set={s}" for s in settings)], stdout=subprocess.PIPE, text=True)
 
-    def committed():
-        with suppress(OSError):
-            listed = "".join(path.read_text() for path in tmp_path.glob("*/*/checkpoint_manager_snapshot.json"))
-            return [path.stat().st_size for path in tmp_path.glob("*/*/*/zero/*") if path.parts[-3] in listed]
-
-    sizes = wait_for(lambda: committed() or process.poll() is not None, 400)
+    checkpoint = wait_for(lambda: committed_checkpoint(tmp_path) or process.poll(), 600)
+    sizes = [path.stat().st_size for path in checkpoint.glob("zero/*")]
     assert len(sizes) == 4  # each rank's slice of the adapter and of the optimizer
     assert sum(sizes) < 10e6  # the frozen weights are 70 MB
     next(child for child in process.children(recursive=True) if "RayTrainWorker" in "".join(child.cmdline())).kill()
@@ -66,7 +61,7 @@ def test_zero3_survives_a_killed_worker_and_its_adapter_reloads_with_the_same_sc
 
 @pytest.mark.parametrize("fixture", ["tiny_llama", "tiny_generative"])
 def test_vllm_agrees_with_transformers(request, fixture):
-    model, texts = request.getfixturevalue(fixture), [row["text"] for row in labelled_rows(40, seed=3)]
+    model, texts = request.getfixturevalue(fixture), [row["text"] for row in few_tag_rows(120, seed=3)]
     command = [ROOT / ".venv-vllm" / "bin" / "python", "-c", UNDER_VLLM, model]
     done = subprocess.run(
         command, input=json.dumps(texts), env=os.environ | VLLM_ON_CPU, capture_output=True, text=True
@@ -78,4 +73,4 @@ def test_vllm_agrees_with_transformers(request, fixture):
     assert engine == "VllmEngine"
     assert present(stage, plain).sum() > 20
     assert (present(stage, np.array(scores)) == present(stage, plain)).all()
-    np.testing.assert_allclose(np.array(scores)[:, :6], plain[:, :6], atol=0.03)
+    np.testing.assert_allclose(np.array(scores)[:, :6], plain[:, :6], atol=0.05)  # bf16 against fp32

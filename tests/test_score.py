@@ -17,6 +17,7 @@ from support import labelled_rows, note_rows, read_rows, write_csv
 import sdoh_ray
 from sdoh_ray.batch import output, run, steps
 from sdoh_ray.data.notes import MAX_NOTE_CHARACTERS, Reading
+from sdoh_ray.sentences import sentence_table
 
 COLUMNS = ["note_id", "start", "end", "sentence", "category", "attribute", "adverse", "score", "patient_id", "date"]
 
@@ -77,14 +78,14 @@ def test_a_bad_note_is_rejected_alone_and_never_quoted(score, expected, tmp_path
     rows = note_rows(20)
     wanted = expected(rows[:3] + rows[4:7] + rows[8:])
     rows[3]["text"], rows[7]["text"] = "Secret poison.", "x" * (MAX_NOTE_CHARACTERS + 1)
-    table = steps.sentence_table
+    split = steps.split_notes
 
-    def brittle(texts, whole):
+    def brittle(texts, *rest):
         if "Secret poison." in texts:
             raise ValueError("cannot split: Secret poison.")
-        return table(texts, whole)
+        return split(texts, *rest)
 
-    monkeypatch.setattr(steps, "sentence_table", brittle)
+    monkeypatch.setattr(steps, "split_notes", brittle)
     status, *printed = score(write_csv(tmp_path / "notes.csv", rows))
     assert (status, found(tmp_path / "out")) == (3, wanted)
     assert read_rows(tmp_path / "out" / "rejected", "note_id", "row", "reason") == [
@@ -195,7 +196,7 @@ def test_the_audit_catches_a_gate_that_loses_too_much(sdoh, tiny, tiny_cascade, 
     )
     assert f"sdoh cascade --labeller {model} --notes {notes}" in printed
     texts = [note["text"] for note in note_rows(2000, sentences=40)]
-    assert gated["findings"] == len(sdoh_ray.load(model).find(steps.sentence_table(texts)))
+    assert gated["findings"] == len(sdoh_ray.load(model).find(sentence_table(texts)))
 
 
 @pytest.mark.parametrize(

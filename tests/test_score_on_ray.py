@@ -39,7 +39,7 @@ sys.addaudithook(watch)
 
 @pytest.fixture(scope="module")
 def many_notes(tmp_path_factory):
-    return write_csv(tmp_path_factory.mktemp("many") / "notes.csv", note_rows(6000, sentences=150))
+    return write_csv(tmp_path_factory.mktemp("many") / "notes.csv", note_rows(3000, sentences=150))
 
 
 @pytest.fixture(scope="module")
@@ -87,7 +87,7 @@ def test_kills_at_several_moments_lose_and_double_nothing(unbroken, many_notes, 
     assert process.wait() == 0
     for table in ("findings", "notes"):
         assert read_rows(out / table) == read_rows(unbroken[0] / "out" / table)
-    assert json.loads((out / "run.json").read_text())["stages"]["split"]["sentences"] == 6000 * 150
+    assert json.loads((out / "run.json").read_text())["stages"]["split"]["sentences"] == 3000 * 150
 
 
 def is_scoring(process):

@@ -58,7 +58,7 @@ def test_it_is_small_and_its_card_is_frank():
 
 
 def test_classify_reads_standard_input(sdoh, monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.StringIO("Pt has no car.\n\nLungs are clear.\n"))
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Pt has no car.\r\n\nLungs are clear.\n")))
     status, output, _ = sdoh("classify", "--json")
     found = [[finding["category"] for finding in json.loads(line)["findings"]] for line in output.splitlines()]
     assert (status, found) == (0, [["transportation"], [], []])

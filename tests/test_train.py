@@ -7,7 +7,18 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import SDOH, is_loopback, job_for, kill_tree, labelled_rows, listeners_until_it_ends, wait_for
+from support import (
+    SDOH,
+    committed_checkpoint,
+    is_loopback,
+    job_for,
+    kill_tree,
+    labelled_rows,
+    listeners_until_it_ends,
+    train_here,
+    wait_for,
+    write_csv,
+)
 
 import sdoh_ray
 from sdoh_ray.data.labelled import Example, category_matrix
@@ -41,16 +52,18 @@ def test_the_best_epoch_is_kept_and_not_the_last(labelled, tmp_path):
     assert sdoh_ray.load(tmp_path, precise=True).score("She is homeless.") == []
 
 
+def test_training_can_go_on_from_a_model(tiny_cascade, tmp_path):
+    rows = [row for row in labelled_rows(60) if row["tags"] in ("", "parent")]
+    settings = [f"start_from={tiny_cascade}", "epochs=1", "learning_rate=1e-5", "head_learning_rate=1e-5"]
+    model = sdoh_ray.load(train_here(tmp_path / "model", write_csv(tmp_path / "few.csv", rows), "tiny", *settings))
+    assert [finding.attribute for finding in model.score("She is a widow.")] == ["widowed"]
+
+
 def test_two_workers_train_privately_and_resume_after_a_kill(labelled, tmp_path):
-    model, checkpoints = tmp_path / "model", tmp_path / "model.checkpoints"
-    command = [*SDOH, "train", labelled, "-o", model, "--preset", "tiny", "--workers", "2", "--set", "epochs=25"]
+    model = tmp_path / "model"
+    command = [*SDOH, "train", labelled, "-o", model, "--preset", "tiny", "--workers", "2", "--set", "epochs=16"]
     first = psutil.Popen([*command, "--set", "checkpoint_seconds=1"])
-    wait_for(
-        lambda: (
-            any("checkpoint_" in p.read_text() for p in checkpoints.glob("*/checkpoint_manager_snapshot.json"))
-            and any(checkpoints.glob("*/checkpoint_*/state.json"))
-        )
-    )
+    wait_for(lambda: committed_checkpoint(tmp_path))
     kill_tree(first)
     assert not model.exists()
 
@@ -65,7 +78,7 @@ def test_two_workers_train_privately_and_resume_after_a_kill(labelled, tmp_path)
     assert json.loads((model / "splits" / "counts.json").read_text())["train"]["housing"] > 10
 
 
-@pytest.mark.parametrize("preset", PRESETS.glob("*.yaml"), ids=lambda path: path.stem)
+@pytest.mark.parametrize("preset", sorted(PRESETS.glob("*.yaml")), ids=lambda path: path.stem)
 def test_a_preset_loads_by_name_or_as_a_file(preset):
     assert load_settings(preset.stem, ["epochs=7"]) == load_settings(str(preset), ["epochs=7"])
     assert load_settings(preset.stem, ["learning_rate=1e-4"]).learning_rate == 1e-4

@@ -1,7 +1,11 @@
-"""Scoring on Ray Data."""
+"""Scoring on Ray Data.
+
+A row of these Datasets is a whole block of notes. Ray may cut between rows, and a block must stay in one
+piece so that its counts are committed with its notes.
+"""
 
 import os
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +26,8 @@ from sdoh_ray.ray_cluster import Capacity, quieten
 
 _TASK_BYTES = 16 * 2**20  # small files share a read task, up to this much
 _TASK_FILES = 2000
-_LABELLER_NOTES = 512  # a batch of this many notes holds enough passed sentences to fill a GPU
+_DATASET_NOTES = 256  # in a block made from a user's Dataset
+_GPU_BLOCKS = 4  # hold enough passed sentences to fill a GPU
 
 
 def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter", **columns: str) -> Dataset:
@@ -32,43 +37,45 @@ def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter"
     """
     model = model if isinstance(model, Cascade) else load(model)
     model.prepare()
+    light = {"batch_format": "pyarrow", "num_cpus": 0.1}
     reading = Reading(**columns)  # type: ignore[arg-type]
-    checked = notes.map_batches(_as_notes, fn_args=[reading], batch_format="pyarrow", num_cpus=0.1)
-    checked = checked.repartition(target_num_rows_per_block=200)
-    return score_blocks(checked, model).map_batches(_findings, batch_format="pyarrow", num_cpus=0.1)
-
-
-def score_blocks(notes: Dataset, model: Cascade, whole: bool = False, actors: int | None = None) -> Dataset:
-    """Tables of `NOTES` through both steps."""
-    capacity = Capacity.of_cluster()
-    shipped = ShippedModel(model)
-    own_pool = Pool.for_labeller(model, capacity)
-    notes = notes.map_batches(
-        Scorer,
-        fn_constructor_kwargs={"open_model": shipped, "whole": whole, "labeller": own_pool is None},
-        **Pool.on_cpus(capacity, actors).options(),
-    )
-    if own_pool is None:
-        return notes
-    return notes.map_batches(
-        Scorer,
-        fn_constructor_kwargs={"open_model": shipped, "gates": False},
-        batch_size=_LABELLER_NOTES if own_pool.gpus and not whole else None,
-        **own_pool.options(),
-    )
+    blocks = notes.map_batches(_as_block, fn_args=[reading], batch_size=_DATASET_NOTES, **light)
+    return score_blocks(blocks.repartition(target_num_rows_per_block=1), model).map_batches(_findings, **light)
 
 
 def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Generator[pa.Table]:
     """Stream the scored blocks of files to the driver, in bounded memory."""
-    notes = ray.data.read_datasource(files, num_cpus=0.25, override_num_blocks=len(files.groups()))
-    quieten(notes)
-    notes.context.target_max_block_size = files.block
-    notes.context.target_min_block_size = 1
-    cores = Capacity.of_cluster().most("CPU")
-    options = notes.context.execution_options
-    options.resource_limits = options.resource_limits.copy(object_store_memory=int(cores * 16 * BLOCK_CHARACTERS))
-    scored = score_blocks(notes, model, files.reading.sentences, actors)
-    yield from scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    blocks = quieten(ray.data.read_datasource(files, num_cpus=0.25, override_num_blocks=len(files.groups())))
+    blocks.context.target_max_block_size = blocks.context.target_min_block_size = 1  # pass each row on at once
+    options = blocks.context.execution_options
+    queued = int(Capacity.of_cluster().most("CPU") * 16 * BLOCK_CHARACTERS)
+    options.resource_limits = options.resource_limits.copy(object_store_memory=queued)
+    scored = score_blocks(blocks, model, files.reading.sentences, actors)
+    yield from map(_unpack, scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+
+
+def score_blocks(blocks: Dataset, model: Cascade, whole: bool = False, actors: int | None = None) -> Dataset:
+    capacity = Capacity.of_cluster()
+    shipped = ShippedModel(model)
+    own_pool = Pool.for_labeller(model, capacity)
+    blocks = blocks.map_batches(
+        BlockScorer,
+        fn_constructor_kwargs={"open_model": shipped, "whole": whole, "labeller": own_pool is None},
+        **Pool.on_cpus(capacity, actors).options(),
+    )
+    if own_pool is None:
+        return blocks
+    return blocks.map_batches(
+        BlockScorer,
+        fn_constructor_kwargs={"open_model": shipped, "gates": False},
+        batch_size=_GPU_BLOCKS if own_pool.gpus else None,
+        **own_pool.options(),
+    )
+
+
+class BlockScorer(Scorer):
+    def __call__(self, blocks: pa.Table) -> pa.Table:
+        return _pack(super().__call__(_unpack(blocks)))
 
 
 @dataclass
@@ -96,30 +103,36 @@ class NoteFiles(Datasource):
         return None
 
     def get_read_tasks(self, parallelism: int, *_: object, **__: object) -> list[ReadTask]:
-        return [
-            ReadTask(
-                partial(
-                    read_notes,
-                    group,
-                    self.reading,
-                    self.block,
-                    {s.uri: self.done[s.uri] for s in group if s.uri in self.done},
-                ),
-                BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None),
-            )
-            for group in self.groups()
-        ]
+        unknown = BlockMetadata(num_rows=None, size_bytes=None, input_files=None, exec_stats=None)
+        tasks = []
+        for group in self.groups():
+            done = {source.uri: self.done[source.uri] for source in group if source.uri in self.done}
+            tasks.append(ReadTask(partial(_read, group, self.reading, self.block, done), unknown))
+        return tasks
 
 
-def _as_notes(batch: pa.Table, reading: Reading) -> pa.Table:
+def _read(sources: list[Source], reading: Reading, block: int, done: Mapping[str, np.ndarray]) -> Iterator[pa.Table]:
+    return map(_pack, read_notes(sources, reading, block, done))
+
+
+def _pack(notes: pa.Table) -> pa.Table:
+    return pa.table({"notes": pa.ListArray.from_arrays([0, len(notes)], notes.to_struct_array().combine_chunks())})
+
+
+def _unpack(blocks: pa.Table) -> pa.Table:
+    return pa.Table.from_struct_array(blocks["notes"].combine_chunks().flatten())
+
+
+def _as_block(batch: pa.Table, reading: Reading) -> pa.Table:
     columns = reading.columns
     batch = batch.rename_columns(list(map(column_key, batch.column_names)))
     reading.check("The dataset", batch.column_names)
     rows = batch.select([name for names in columns.values() for name in names if name in batch.column_names])
-    return pa.Table.from_pylist([as_note(fields, columns) for fields in rows.to_pylist()], NOTES)
+    return _pack(pa.Table.from_pylist([as_note(fields, columns) for fields in rows.to_pylist()], NOTES))
 
 
-def _findings(notes: pa.Table) -> pa.Table:
+def _findings(blocks: pa.Table) -> pa.Table:
+    notes = _unpack(blocks)
     for note in notes.filter(notes["reason"].is_valid()).select(["note_id", "reason"]).to_pylist():
         raise UserError(
             f"Note {note['note_id']}: {note['reason']}. Filter it out, or use `sdoh score`, which lists such notes."

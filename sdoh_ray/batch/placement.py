@@ -10,7 +10,7 @@ from sdoh_ray.cascade import Cascade
 from sdoh_ray.loading import load
 from sdoh_ray.models.folder import CARD, fingerprint, own_files
 from sdoh_ray.models.llm import Llm
-from sdoh_ray.ray_cluster import Capacity, is_private
+from sdoh_ray.ray_cluster import Capacity, is_private, keep_to_own_gpus
 from sdoh_ray.storage import cached
 
 _SHIPPED_BYTES = 2 * 2**30  # a larger bundle must lie where workers can see it
@@ -29,6 +29,7 @@ class ShippedModel:
         self.files = {path.relative_to(model.folder): ray.put(path.read_bytes()) for path in files}
 
     def __call__(self) -> Cascade:
+        keep_to_own_gpus()
         if not self.files or (self.folder.is_dir() and fingerprint(self.folder) == self.fingerprint):
             return load(self.folder)
         return load(cached(f"models/{self.fingerprint}-{len(self.files)}", self._write))

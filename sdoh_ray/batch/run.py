@@ -102,8 +102,6 @@ def _write(blocks: Iterator[pa.Table], out: Output, keep_text: bool, on_block: C
     pending: list[pa.Table] = []
     running, working_from, committed_at = out.tally, None, time.perf_counter()
     for block in blocks:
-        if not len(block):
-            continue
         pending.append(block)
         tally, now = steps.total(block), time.perf_counter()
         working_from = working_from or now - sum(v for name, v in tally.items() if name.endswith(".seconds"))

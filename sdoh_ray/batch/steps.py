@@ -8,10 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sdoh_ray.batch import audit
-from sdoh_ray.cascade import FINDING, UNANSWERED, Cascade, Tally, present
+from sdoh_ray.cascade import FINDING, UNANSWERED, Cascade, Tally, present, split_notes
 from sdoh_ray.data.notes import NOTES
 from sdoh_ray.errors import UserError
-from sdoh_ray.sentences import sentence_table
 
 IDS = ("note_id", "patient_id", "date")
 NEGATIVE = pa.schema(map(FINDING.field, ("start", "end", "sentence", "score")))
@@ -30,9 +29,7 @@ _NEAR_MISS = 0.2
 def select(model: Cascade, notes: pa.Table, whole: bool) -> pa.Table:
     """Split and gate. Adds `sentences`, a count, and `selected`, those that the labeller must see."""
     tally = Tally()
-    with tally.timing("split"):
-        sentences = sentence_table(notes["text"].to_pylist(), whole)
-    tally.add({"split.sentences": len(sentences), "split.passed": len(sentences)})
+    sentences = split_notes(notes["text"].to_pylist(), whole, tally)
     margins = model.margins(sentences["sentence"], tally)
     weights = audit.sample(sentences, margins, tally)
     selected = sentences.append_column("weight", pa.array(weights)).filter((margins >= 0) | (weights > 0))
@@ -120,7 +117,7 @@ def _nest(rows: pa.Table, notes: int) -> pa.Array:
 
 
 def _carry(tally: Tally, notes: int) -> pa.Array:
-    """A block's tally rides on its first row, so it is counted once however Ray cuts and joins blocks."""
+    """A block's tally rides on its first row, so tables can be joined and their tallies added."""
     return pa.concat_arrays([pa.array([json.dumps(tally)]), pa.nulls(notes - 1, pa.string())])
 
 
@@ -133,7 +130,7 @@ def _with(table: pa.Table, **columns: object) -> pa.Table:
 
 
 class Scorer:
-    """One or both steps, as `map_batches` calls them."""
+    """One or both steps, on a model that is loaded once."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ def classify(
     from sdoh_ray.loading import load
 
     cascade = load(model)
-    sentences = sentences or [line.rstrip("\r\n") for line in sys.stdin]
+    sentences = sentences or [line.decode("utf-8-sig", "surrogateescape").rstrip("\r\n") for line in sys.stdin.buffer]
     for sentence, findings in zip(sentences, cascade.classify(sentences), strict=True):
         if as_json:
             print(json.dumps({"sentence": sentence, "findings": list(map(asdict, findings))}))

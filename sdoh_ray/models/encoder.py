@@ -16,7 +16,7 @@ from sdoh_ray.models.hub import Pretrained
 from sdoh_ray.models.windows import best_window, logit, sigmoid, windowed, windows_of
 
 # A logit this close to a decision is computed again in fp32, so that int8 and bf16 decide as fp32 does.
-RECHECK_WITHIN = 0.6
+RECHECK_WITHIN = 2.0
 
 
 class Head(BaseModel, extra="forbid"):

@@ -11,11 +11,11 @@ from ray.exceptions import RayActorError, RayError
 from ray.serve.exceptions import BackPressureError, RayServeException
 from ray.serve.handle import DeploymentHandle
 
-from sdoh_ray.cascade import UNANSWERED, Finding, Tally, findings_by_note
+from sdoh_ray.cascade import UNANSWERED, Finding, Tally, findings_by_note, split_notes
 from sdoh_ray.errors import UserError
 from sdoh_ray.serving.metrics import Metrics
 from sdoh_ray.serving.schema import Refusal
-from sdoh_ray.serving.stages import Parcel, Reply, split
+from sdoh_ray.serving.stages import Parcel, Reply
 
 # In characters. A request up to SMALL is split here. A larger one is cut into pieces for many replicas.
 SMALL = 32_000
@@ -73,7 +73,7 @@ class Chain:
         labeller_turns: asyncio.Semaphore,
     ) -> list[list[Finding]]:
         if small:
-            sentences = split(texts, whole, tally := Tally())
+            sentences = split_notes(texts, whole, tally := Tally())
             self.metrics.count(tally)
         else:
             sentences = await self._call(self.splitter, gate_turns, texts, whole)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -11,12 +10,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import ray
 from ray import serve
 
-from sdoh_ray.cascade import Cascade, Tally
+from sdoh_ray.cascade import Cascade, Tally, split_notes
 from sdoh_ray.errors import UserError
-from sdoh_ray.sentences import sentence_table
+from sdoh_ray.ray_cluster import keep_to_own_gpus
 from sdoh_ray.serving.access import confine_replica_port
 
 GATE_BATCH = 8192  # sentences
@@ -58,20 +56,12 @@ def log_failure(error: BaseException) -> None:
     )
 
 
-def split(texts: list[str], whole: bool, tally: Tally) -> pa.Table:
-    with tally.timing("split"):
-        sentences = sentence_table(texts, whole)
-    tally.add({"split.sentences": len(sentences), "split.passed": len(sentences)})
-    return sentences
-
-
 class Worker:
     """One step of the cascade, on a thread of its own so that calls gather while a batch runs."""
 
     def __init__(self, open_model: Callable[[], Cascade], fingerprint: str, threads: int = 1) -> None:
         confine_replica_port()
-        if not ray.get_gpu_ids():
-            os.environ["CUDA_VISIBLE_DEVICES"] = ""  # any GPU on this node is another replica's
+        keep_to_own_gpus()
         pa.set_cpu_count(threads)
         self.model = open_model()
         if self.model.fingerprint != fingerprint:
@@ -144,7 +134,9 @@ class Gate(Worker):
         """For a large request, which one ingress would split on one core."""
         tally = Tally()
         try:
-            return Reply(self.model.fingerprint, Parcel.of(await self.on_thread(split, texts, whole, tally)), tally)
+            return Reply(
+                self.model.fingerprint, Parcel.of(await self.on_thread(split_notes, texts, whole, tally)), tally
+            )
         except Exception as error:
             log_failure(error)
             return Reply(self.model.fingerprint)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, BertConfig
 
 from sdoh_ray.data.labelled import Example
-from sdoh_ray.errors import UserError
+from sdoh_ray.labels import BINARY
 from sdoh_ray.models.encoder import EncoderConfig, Inputs
 from sdoh_ray.models.folder import TOKENIZER, WEIGHTS
 from sdoh_ray.models.network import Network
@@ -25,34 +25,14 @@ from sdoh_ray.training.settings import EncoderSettings
 class EncoderLearner(Learner):
     def __init__(self, job: Job, settings: EncoderSettings) -> None:
         super().__init__()
-        if settings.head.padding >= settings.head.kernel:
-            raise UserError("Bad setting head.padding: it must be less than head.kernel.")
         self.job = job
-        self.title = "Binary encoder gate" if settings.binary else "Multilabel encoder"
+        self.title = "Binary encoder gate" if job.labels == BINARY else "Multilabel encoder"
         pretrained = job.base.fetch() if job.base else None
-        if pretrained:
-            tokenizer = AutoTokenizer.from_pretrained(pretrained).backend_tokenizer
-            transformer = AutoConfig.from_pretrained(pretrained)
+        if job.start:
+            self.config, tokenizer = job.start.config, Tokenizer.from_str(job.start.tokenizer)
         else:
-            tokenizer = word_tokenizer([example.text for example in job.split.train])
-            transformer = BertConfig(
-                vocab_size=tokenizer.get_vocab_size(),
-                hidden_size=64,
-                intermediate_size=128,
-                num_hidden_layers=1,
-                num_attention_heads=2,
-            )
-        self.tokenizer = windowed(tokenizer, settings.window)
-        self.config = EncoderConfig(
-            labels=job.labels,
-            thresholds=[],
-            transformer=transformer.to_diff_dict(),
-            base=job.base,
-            lora_rank=settings.lora_rank,
-            head=settings.head,
-            window=settings.window,
-            features=job.features,
-        )
+            self.config, tokenizer = _new_config(job, settings, pretrained)
+        self.tokenizer = windowed(tokenizer, self.config.window)
         self.network = Network(self.config, pretrained)
         if not settings.transformer_dropout:
             for module in self.network.transformer.modules():
@@ -62,6 +42,8 @@ class EncoderLearner(Learner):
             torch.nn.init.zeros_(self.network.transformer.embeddings.position_embeddings.weight)
         # Few sentences have a tag. Starting from that saves the first steps.
         torch.nn.init.constant_(self.network.head.output.bias, -2)
+        if job.start:
+            self.network.load_state_dict(load(job.start.weights), strict=False)
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor]:
         inputs = Inputs([example.text for example in examples], self.tokenizer, self.config, self.job.annotate)
@@ -84,7 +66,26 @@ class EncoderLearner(Learner):
         config.write(folder)
 
 
-def word_tokenizer(texts: Sequence[str]) -> Tokenizer:
+def _new_config(job: Job, settings: EncoderSettings, pretrained: Path | None) -> tuple[EncoderConfig, Tokenizer]:
+    if pretrained:
+        tokenizer = AutoTokenizer.from_pretrained(pretrained).backend_tokenizer
+        transformer = AutoConfig.from_pretrained(pretrained)
+    else:
+        tokenizer = _word_tokenizer([example.text for example in job.split.train])
+        sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
+        transformer = BertConfig(vocab_size=tokenizer.get_vocab_size(), **sizes)
+    config = EncoderConfig(
+        labels=job.labels,
+        thresholds=[],
+        transformer=transformer.to_diff_dict(),
+        base=job.base,
+        features=job.features,
+        **settings.model_dump(include={"lora_rank", "head", "window"}),
+    )
+    return config, tokenizer
+
+
+def _word_tokenizer(texts: Sequence[str]) -> Tokenizer:
     """For a model with no base: a token for each word that the texts have twice, and one for all the rest."""
     normalizer, splitter = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
     counts = Counter(word for text in texts for word, _ in splitter.pre_tokenize_str(normalizer.normalize_str(text)))

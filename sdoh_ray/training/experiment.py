@@ -24,7 +24,7 @@ from sdoh_ray.labels import LabelSet
 from sdoh_ray.models.encoder import Encoder
 from sdoh_ray.models.llm import Llm
 from sdoh_ray.models.llm_size import Shape
-from sdoh_ray.ray_cluster import Capacity, connect
+from sdoh_ray.ray_cluster import Capacity, connect, keep_to_own_gpus
 from sdoh_ray.storage import check_vacant, download, locate, write_whole
 from sdoh_ray.training.job import Job, check_features, with_features
 from sdoh_ray.training.prompted import write_untrained
@@ -127,6 +127,7 @@ def _train_and_test(job: Job, workers: "Workers", storage: UPath, path: UPath) -
 
 
 def _test(job: Job, model: UPath | None) -> dict[str, Any]:
+    keep_to_own_gpus()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         if model:

@@ -1,6 +1,7 @@
 """A training job: all that a worker needs to train one model."""
 
 import hashlib
+import zlib
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -10,11 +11,28 @@ from pathlib import Path, PurePosixPath
 from sdoh_ray.data.splits import Split
 from sdoh_ray.errors import UserError
 from sdoh_ray.labels import BINARY, LabelSet
-from sdoh_ray.models.encoder import Annotate, FeatureConfig, FeatureSpan
-from sdoh_ray.models.folder import write_card
+from sdoh_ray.loading import load
+from sdoh_ray.models.encoder import Annotate, Encoder, EncoderConfig, FeatureConfig, FeatureSpan
+from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, write_card
 from sdoh_ray.models.hub import Pretrained
 from sdoh_ray.storage import locate
 from sdoh_ray.training.settings import EncoderSettings, Settings
+
+
+@dataclass(frozen=True)
+class EncoderStart:
+    """A trained encoder to go on from. It travels with the job, since workers may not see its folder."""
+
+    config: EncoderConfig
+    tokenizer: str = field(repr=False)
+    weights: bytes = field(repr=False)
+
+    @classmethod
+    def read(cls, encoder: Encoder) -> "EncoderStart":
+        if encoder.config.features:
+            raise UserError("A model with features cannot be trained further. Leave out start_from.")
+        folder = encoder.folder
+        return cls(encoder.config, (folder / TOKENIZER).read_text("utf-8"), (folder / WEIGHTS).read_bytes())
 
 
 @dataclass(frozen=True)
@@ -24,6 +42,7 @@ class Job:
     base: Pretrained | None
     split: Split
     features: list[FeatureConfig] = field(default_factory=list)
+    start: EncoderStart | None = None
     spans: dict[str, list[FeatureSpan]] = field(default_factory=dict)
 
     @classmethod
@@ -34,6 +53,11 @@ class Job:
         if settings.positives_only:
             train, validation = ([e for e in part if e.tags] for part in (split.train, split.validation))
             split = Split(train, validation or split.validation, split.test)
+        if isinstance(settings, EncoderSettings) and settings.start_from:
+            earlier = load(settings.start_from).labeller
+            if not isinstance(earlier, Encoder) or not (earlier.labels == BINARY or tags <= set(earlier.labels.tags)):
+                raise UserError(f"{settings.start_from} is not an encoder with all these tags. Leave out start_from.")
+            return cls(settings, earlier.labels, earlier.config.base, split, start=EncoderStart.read(earlier))
         is_binary = isinstance(settings, EncoderSettings) and settings.binary
         base = Pretrained.pin(settings.base) if settings.base else None
         return cls(settings, BINARY if is_binary else labels.seen_in(tags), base, split)
@@ -44,15 +68,20 @@ class Job:
 
     def key(self, workers: int) -> str:
         """Equal for two jobs only if one may resume from the other's checkpoints."""
+        weights = self.start and zlib.crc32(self.start.weights)
         rows = [
             [(example.text, example.tags, example.adverse) for example in part] for part in self.split.parts.values()
         ]
-        return hashlib.sha256(repr((self.settings, self.base, self.features, rows, workers)).encode()).hexdigest()[:12]
+        return hashlib.sha256(
+            repr((self.settings, self.base, self.features, weights, rows, workers)).encode()
+        ).hexdigest()[:12]
 
     def write_card(self, folder: Path, title: str, best: dict) -> None:
         counts = Counter(tag for example in self.split.train for tag in example.tags)
         files = sorted({PurePosixPath(example.source).name for example in self.split.train})
-        settings = self.settings.model_dump(exclude={"about", "labels", "resources", "feature_cache", "template"})
+        settings = self.settings.model_dump(
+            exclude={"about", "labels", "resources", "feature_cache", "start_from", "template"}
+        )
         write_card(
             folder,
             title,

@@ -18,9 +18,9 @@ from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Queue
 from upath import UPath
 
-from sdoh_ray.errors import UserError, require
-from sdoh_ray.ray_cluster import Capacity, check_visible, is_private
-from sdoh_ray.storage import download, is_local, write_whole
+from sdoh_ray.errors import require
+from sdoh_ray.ray_cluster import Capacity, check_visible, is_private, keep_to_own_gpus
+from sdoh_ray.storage import is_local, write_whole
 from sdoh_ray.training.job import Job
 from sdoh_ray.training.memory import check_plan
 from sdoh_ray.training.settings import LlmSettings, Settings
@@ -105,18 +105,7 @@ def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = Non
         ),
     )
     result = trainer.fit()
-    if mistake := result.metrics.get("mistake"):
-        raise UserError(mistake)
     return storage / name / Path(result.checkpoint.path).name
-
-
-def train_model(job: Job, output: Path, workers: Workers, storage: UPath, show: Callable[[dict], None]) -> dict:
-    """Train one model into `output`, and remove its checkpoints. Returns the final state."""
-    claim_storage(storage)
-    with _relay(show) as progress:
-        checkpoint = run(job, workers, storage, progress)
-    download(checkpoint / MODEL, output)
-    return json.loads((checkpoint / RESULT).read_bytes())
 
 
 def _arrow_filesystem(path: UPath) -> Any:
@@ -126,7 +115,7 @@ def _arrow_filesystem(path: UPath) -> Any:
 
 
 @contextmanager
-def _relay(show: Callable[[dict], None]) -> Iterator[Queue]:
+def relay(show: Callable[[dict], None]) -> Iterator[Queue]:
     """A queue whose messages are shown in this process."""
     messages = Queue(actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1})
 
@@ -159,6 +148,7 @@ class _FileBackend(Backend):
 
 
 def _meet(url: str) -> None:
+    keep_to_own_gpus()
     from torch import cuda, distributed
 
     context = train.get_context()
@@ -168,13 +158,7 @@ def _meet(url: str) -> None:
 
 
 def _train_in_worker(config: dict[str, Any]) -> None:
-    try:
-        _fit_and_report(ray.get(config["job"]), config)
-    except UserError as error:  # reported, not raised: trying again would not help
-        train.report({"mistake": str(error)}, train.get_checkpoint())
-
-
-def _fit_and_report(job: Job, config: dict[str, Any]) -> None:
+    keep_to_own_gpus()
     import torch
 
     from sdoh_ray.training.loop import State, fit
@@ -199,7 +183,7 @@ def _fit_and_report(job: Job, config: dict[str, Any]) -> None:
             return
         final = Path(scratch, "final")
         final.mkdir()
-        state = fit(job, final / MODEL, resume, on_checkpoint, on_step)
+        state = fit(ray.get(config["job"]), final / MODEL, resume, on_checkpoint, on_step)
         if is_first:
             (final / RESULT).write_text(json.dumps(asdict(state)))
         on_checkpoint(final)

@@ -58,6 +58,7 @@ class CommonSettings(BaseModel, extra="forbid"):
 
 class EncoderSettings(CommonSettings):
     kind: Literal["encoder"] = "encoder"
+    start_from: str | None = None  # an encoder to go on from, with its own shape and labels
     binary: bool = False
     window: int = Field(96, ge=16, le=512)
     transformer_dropout: bool = True  # without it, a step on a CPU takes a quarter less time
@@ -70,6 +71,19 @@ class EncoderSettings(CommonSettings):
     @classmethod
     def _list(cls, given: Any) -> Any:
         return given.split(",") if isinstance(given, str) else given or []
+
+    @field_validator("head")
+    @classmethod
+    def _padding_fits(cls, head: Head) -> Head:
+        if head.padding >= head.kernel:
+            raise ValueError("padding must be less than kernel")
+        return head
+
+    @model_validator(mode="after")
+    def _features_need_a_new_head(self) -> Self:
+        if self.start_from and self.features:
+            raise ValueError("start_from and features do not go together")
+        return self
 
 
 class LlmSettings(CommonSettings):

@@ -1,5 +1,6 @@
 """`sdoh train`: labelled files in, a model folder out."""
 
+import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -7,7 +8,7 @@ from sdoh_ray.data.labelled import read_examples
 from sdoh_ray.data.splits import Split
 from sdoh_ray.models.folder import SPLITS
 from sdoh_ray.ray_cluster import connect
-from sdoh_ray.storage import locate, new_folder
+from sdoh_ray.storage import check_vacant, download, locate, new_folder
 from sdoh_ray.training.job import Job, check_features, with_features
 from sdoh_ray.training.prompted import write_untrained
 from sdoh_ray.training.settings import LlmSettings, Settings
@@ -26,29 +27,35 @@ def train(
 ) -> list[dict]:
     """Train on Ray Train, resuming from `OUTPUT.checkpoints` if that is there. Returns a row per epoch."""
     target = locate(output)
-    storage = target.with_name(f"{target.name}.checkpoints")
-    with new_folder(target) as draft:
-        if isinstance(settings, LlmSettings) and not settings.is_trained:
+    check_vacant(target)
+    if isinstance(settings, LlmSettings) and not settings.is_trained:
+        with new_folder(target) as draft:
             write_untrained(draft, settings)
-            return []
-        examples, labels = read_examples(data, settings.labels, encoding)
-        split = (
-            Split.read(splits, examples)
-            if splits
-            else Split.stratified(examples, labels, settings.split, settings.seed)
-        )
-        job = Job.plan(settings, labels, split)
-        check_features([job])
-        with connect(address):
-            from sdoh_ray.training.ray_train import Workers, train_model
+        return []
 
-            [job] = with_features([job])
-            sized = Workers.fitting(settings, workers)
-            if plan := sized.plan(job):
-                on_plan(plan)
-            state = train_model(job, draft, sized, storage, on_step)
+    examples, labels = read_examples(data, settings.labels, encoding)
+    split = (
+        Split.read(splits, examples) if splits else Split.stratified(examples, labels, settings.split, settings.seed)
+    )
+    job = Job.plan(settings, labels, split)
+    check_features([job])
+    storage = target.with_name(f"{target.name}.checkpoints")
+    with connect(address):
+        from sdoh_ray.training import ray_train
+
+        sized = ray_train.Workers.fitting(settings, workers)
+        if plan := sized.plan(job):
+            on_plan(plan)
+        ray_train.claim_storage(storage)
+        [job] = with_features([job])
+        with ray_train.relay(on_step) as progress:
+            checkpoint = ray_train.run(job, sized, storage, progress)
+
+    state = json.loads((checkpoint / ray_train.RESULT).read_bytes())
+    with new_folder(target) as draft:
+        download(checkpoint / ray_train.MODEL, draft)
         split.write(draft / SPLITS, labels)
-    storage.fs.rm((storage / job.key(workers)).path, recursive=True)
+    storage.fs.rm(checkpoint.parent.path, recursive=True)
     with suppress(OSError):  # it stays if it holds another job's checkpoints
         storage.rmdir(recursive=False)
     return state["history"]

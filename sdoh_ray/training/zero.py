@@ -67,6 +67,8 @@ class ZeroEngine(Engine):
         )
 
     def _place(self) -> nn.Module:
+        for parameter in self.trainable.values():  # DeepSpeed keeps an fp32 copy, but moves only what it built
+            parameter.data = parameter.data.to(self.device, fast_dtype(self.device))
         return self.learner
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
