@@ -21,6 +21,7 @@ from sdoh_ray.sentences import sentence_table
 
 WRITTEN = Path(__file__).parent.parent / "written"
 KEPT_APART = 0.3
+HEADROOM = 0.8  # aiming at the budget itself would exceed it every other time
 _FEWEST_FINDINGS = 10
 
 
@@ -112,11 +113,13 @@ def build_cascade(
 
 
 def conformal_bound(scores: np.ndarray, budget: float) -> float:
-    """A threshold that new findings like these fall under at most `budget` of the time (split conformal)."""
-    rank = budget * (len(scores) + 1)
-    if rank >= 1:
-        return float(np.sort(scores)[int(rank) - 1]) * 0.999
-    return float(scores.min() * max(rank, 0.3))  # too few to tell, so go below them all
+    """A threshold that new findings like these fall under at most `budget` of the time (split conformal).
+
+    The k-th lowest of n scores has k / (n + 1) of new ones below it, on average. Too few findings cannot
+    tell, and the threshold then goes well below them all.
+    """
+    rank = max(HEADROOM * budget * (len(scores) + 1), 0.3)
+    return float(np.interp(rank, np.arange(len(scores) + 1), [0, *np.sort(scores) * 0.999]))
 
 
 def _note_sentences(inputs: Sequence[str], reading: Reading, most: int) -> list[tuple[float, str]]:
