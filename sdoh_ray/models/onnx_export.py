@@ -38,7 +38,7 @@ def quantize(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    added = {"last_axis": np.array([-1]), "step": np.array(1 / 127, "f"), "zero": np.array(128, np.uint8)}
+    added = {"last": np.array([-1]), "one": np.array(1, "f"), "step": np.array(1 / 127, "f"), "zero": np.array(128, "B")}
     nodes, quantized = [], set()
     for node in graph.node:
         if node.op_type != "MatMul" or node.input[1] not in constants:
@@ -48,16 +48,11 @@ def quantize(model: onnx.ModelProto) -> onnx.ModelProto:
         added[f"{w}.int8"], added[f"{w}.scale"] = _quantize_weights(numpy_helper.to_array(constants[w]))
         if x not in quantized:
             quantized.add(x)
-            nodes += [
-                helper.make_node("Abs", [x], [f"{x}.abs"]),
-                helper.make_node("ReduceMax", [f"{x}.abs", "last_axis"], [f"{x}.peak"]),
-                helper.make_node("Div", [x, f"{x}.peak"], [f"{x}.unit"]),
-                helper.make_node("QuantizeLinear", [f"{x}.unit", "step", "zero"], [f"{x}.int8"]),
-            ]
-        operands = [f"{x}.int8", f"{w}.int8", "step", f"{w}.scale", "zero"]
+            nodes += _quantize_tokens(x)
+        operands = [f"{x}.int8", f"{w}.int8", "one", f"{w}.scale", "zero"]
         nodes += [
             helper.make_node("MatMulIntegerToFloat", operands, [f"{y}.unit"], domain="com.microsoft"),
-            helper.make_node("Mul", [f"{y}.unit", f"{x}.peak"], [y]),
+            helper.make_node("Mul", [f"{y}.unit", f"{x}.scale"], [y]),
         ]
     used = {name for node in nodes for name in node.input}
     tensors = [tensor for name, tensor in constants.items() if name in used]
@@ -67,6 +62,23 @@ def quantize(model: onnx.ModelProto) -> onnx.ModelProto:
         opset_imports=[*model.opset_import, helper.make_opsetid("com.microsoft", 1)],
         ir_version=model.ir_version,
     )
+
+
+def _quantize_tokens(x: str) -> list[onnx.NodeProto]:
+    """Nodes that make `x.int8` and `x.scale`. A scale per token needs the tokens in rows."""
+    steps: list[tuple[str, list[str], str, dict]] = [
+        ("Abs", [x], "abs", {}),
+        ("ReduceMax", [f"{x}.abs", "last"], "peak", {}),
+        ("Mul", [f"{x}.peak", "step"], "scale", {}),
+        ("Reshape", [f"{x}.scale", "last"], "scales", {}),
+        ("Shape", [f"{x}.scales"], "count", {}),
+        ("Expand", ["zero", f"{x}.count"], "zeros", {}),
+        ("Flatten", [x], "rows", {"axis": -1}),
+        ("QuantizeLinear", [f"{x}.rows", f"{x}.scales", f"{x}.zeros"], "int8_rows", {"axis": 0}),
+        ("Shape", [x], "shape", {}),
+        ("Reshape", [f"{x}.int8_rows", f"{x}.shape"], "int8", {}),
+    ]
+    return [helper.make_node(kind, inputs, [f"{x}.{output}"], **options) for kind, inputs, output, options in steps]
 
 
 def _quantize_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -29,7 +29,7 @@ def exported(folder: Path) -> Path:
 class OnnxRuntime:
     """Batches hold windows of one length and no padding, so a window's logits are the same in any batch."""
 
-    batch_tokens = 512
+    batch_tokens = 768
     padded = False
 
     def __init__(self, folder: Path) -> None:

@@ -21,7 +21,7 @@ from sdoh_ray.sentences import sentence_table
 
 WRITTEN = Path(__file__).parent.parent / "written"
 KEPT_APART = 0.3
-HEADROOM = 0.8  # aiming at the budget itself would exceed it every other time
+HEADROOM = 0.9  # aiming at the budget itself would exceed it every other time
 _FEWEST_FINDINGS = 10
 
 
