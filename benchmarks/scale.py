@@ -1,6 +1,6 @@
 """The rate and peak memory of `sdoh score` on a large run beside a small one, and on CSV beside Parquet.
 
-    python benchmarks/scale.py NOTES.parquet [SENTENCES]
+    python benchmarks/scale.py NOTES.parquet [MODEL] [SENTENCES]
 
 The input is copies of the notes, with a different number put into every sentence so that none repeats.
 """
@@ -35,29 +35,29 @@ def altered(texts: list[str], sentences: int) -> Iterator[dict[str, str]]:
         yield {"note_id": str(number), "text": "".join(parts) + text[max(own, default=0) :]}
 
 
-def measure(name: str, notes: Path) -> None:
+def measure(name: str, notes: Path, model: str) -> None:
     out = notes.with_name(f"{notes.name}.out")
-    process, peak = psutil.Popen([*SDOH, "score", notes, "-o", out], stdout=subprocess.DEVNULL), 0
+    process, peak = psutil.Popen([*SDOH, "score", notes, "-o", out, "--model", model], stdout=subprocess.DEVNULL), 0
     while process.poll() is None:
         with suppress(psutil.Error):  # shared pages are counted once
             peak = max(peak, sum(p.memory_full_info().pss for p in [process, *process.children(recursive=True)]))
-        time.sleep(5)
+        time.sleep(3)
     run = json.loads((out / "run.json").read_text())
     row(name, f"{run['sentences']:,}", run["sentences"] / run["seconds"]["scoring"], f"{peak / 2**30:.2f}")
     print(run["stages"], run["audit"], run["seconds"], file=sys.stderr)
 
 
-def main(notes: Path, sentences: int, work: Path) -> None:
-    texts = note_texts(notes)
+def main(work: Path, notes: str, model: str = "starter", count: str = "5000000") -> None:
+    texts, sentences = note_texts(Path(notes)), int(count)
     for name, size in (("small", sentences // 10), ("large", sentences)):
         pq.write_table(pa.Table.from_pylist(list(altered(texts, size))), work / f"{name}.parquet")
     with (work / "small.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("note_id", "text"), *(note.values() for note in altered(texts, sentences // 10))])
     row("input", "sentences", "sentences a second", "peak GiB")
     for name, file in (("Parquet", "small.parquet"), ("one CSV", "small.csv"), ("Parquet", "large.parquet")):
-        measure(name, work / file)
+        measure(name, work / file, model)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        main(Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else 5_000_000, Path(folder))
+        main(Path(folder), *sys.argv[1:])

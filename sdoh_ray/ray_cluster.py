@@ -24,8 +24,6 @@ _PRIVATE_ENVIRONMENT = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system, this binds Ray to loopback
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
     "NCCL_SOCKET_IFNAME": _LOOPBACK,
-    "VLLM_HOST_IP": "127.0.0.1",
-    "RAY_API_SERVER_ADDRESS": "http://127.0.0.1:0",  # there is none, and Ray Train would wait for one
     "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process per run, for nodes that a cloud may take back
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or `uv run` would upload the working folder, notes and all
 }

@@ -5,5 +5,5 @@ from sdoh_ray.models.hub import Pretrained
 from sdoh_ray.training.settings import load_settings
 
 load("starter").labeller.config.base.fetch()
-for preset in ("gate", "tiny-llama"):
+for preset in ("encoder", "gate", "tiny-llama"):
     Pretrained.pin(load_settings(preset).base).fetch()

@@ -74,7 +74,7 @@ def test_crossval_learns_and_a_rerun_does_only_what_is_missing(tmp_path):
     rows = labelled_rows(700)
     rows = [row for row in rows if row["tags"] != "parent"] + [row for row in rows if row["tags"] == "parent"][:3]
     data, out = write_csv(tmp_path / "data.csv", rows), tmp_path / "out"
-    crossval(data, out)
+    assert "Too few examples of parent" in crossval(data, out).stdout
     scores = macro_f1(out)
     assert min(scores) > 0.75
     assert sorted(pq.read_table(out / "predictions.parquet")["row"].to_pylist()) == list(range(len(rows)))

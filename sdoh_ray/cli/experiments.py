@@ -68,7 +68,7 @@ def crossval(
     header = ["min", "max", "mean", "std"]
     display.table(["metric", *header], [[name, *map(row.get, header)] for name, row in summary["metrics"].items()])
     if summary["rare"]:
-        display.say(f"Some folds have no test example of {', '.join(summary['rare'])}; their macro leaves it out.")
+        display.say(f"Too few examples of {', '.join(summary['rare'])}. A fold with none leaves it out of its macro.")
     display.say(f"Wrote folds.csv, predictions.parquet and summary.json in {output}")
 
 

@@ -13,11 +13,18 @@ from sdoh_ray.models.llm_size import Shape
 
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM has kernels for
 
+_ENVIRONMENT = {
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    # Its workers share one node. Left alone, it finds its address by a socket aimed at a public server.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+
 
 class VllmEngine:
     def __init__(self, base: Path, adapter: Path | None, pooling: bool, longest: int) -> None:
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-        os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+        os.environ.update(_ENVIRONMENT | dict(os.environ))
         import torch
         from vllm import LLM
         from vllm.config import PoolerConfig
@@ -40,7 +47,14 @@ class VllmEngine:
             rank = json.loads((adapter / "adapter_config.json").read_bytes())["r"]
             options |= {"enable_lora": True, "max_lora_rank": next(r for r in _RANKS if r >= rank)}
             self.request["lora_request"] = LoRARequest("sdoh", 1, str(adapter))
-        self.llm = LLM(str(base), dtype="bfloat16", max_model_len=longest, enable_prefix_caching=True, **options)
+        self.llm = LLM(
+            str(base),
+            dtype="bfloat16",
+            max_model_len=longest,
+            enable_prefix_caching=True,
+            use_tqdm_on_load=False,
+            **options,
+        )
 
     def last_states(self, rows: list[list[int]]) -> np.ndarray:
         outputs = self.llm.encode(_prompts(rows), pooling_task="embed", **self.request)

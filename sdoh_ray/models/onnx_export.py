@@ -38,7 +38,12 @@ def quantize(model: onnx.ModelProto) -> onnx.ModelProto:
     """
     graph = model.graph
     constants = {tensor.name: tensor for tensor in graph.initializer}
-    added = {"last": np.array([-1]), "one": np.array(1, "f"), "step": np.array(1 / 127, "f"), "zero": np.array(128, "B")}
+    added = {
+        "last": np.array([-1]),
+        "one": np.array(1, "f"),
+        "step": np.array(1 / 127, "f"),
+        "zero": np.array(128, "B"),
+    }
     nodes, quantized = [], set()
     for node in graph.node:
         if node.op_type != "MatMul" or node.input[1] not in constants:

@@ -10,9 +10,12 @@ import pyarrow.parquet as pq
 
 from sdoh_ray.data.labelled import category_matrix
 from sdoh_ray.data.splits import LEFT_OUT, Split, stratify
+from sdoh_ray.evaluation.metrics import RARE
 from sdoh_ray.storage import write_whole
 from sdoh_ray.training.experiment import Experiment, measure
 from sdoh_ray.training.job import Job
+
+_SUMMARISED = ("macro_", "micro_", "weighted_", "with_none_", "accuracy")
 
 
 def crossval(experiment: Experiment, folds: int, repeats: int) -> dict[str, Any]:
@@ -44,7 +47,7 @@ def crossval(experiment: Experiment, folds: int, repeats: int) -> dict[str, Any]
     with (experiment.folder / "predictions.parquet").open("wb") as file:
         pq.write_table(pa.Table.from_pylist(predictions), file)
 
-    columns = {name: [row[name] for row in rows] for name in rows[0] if name.startswith(("m", "w", "accuracy"))}
+    columns = {name: [row[name] for row in rows] for name in rows[0] if name.startswith(_SUMMARISED)}
     summary = {
         "metrics": {
             name: {
@@ -55,7 +58,7 @@ def crossval(experiment: Experiment, folds: int, repeats: int) -> dict[str, Any]
             }
             for name, values in columns.items()
         },
-        "rare": [name for name in names.tolist() if any(f"{name}_f1" not in row for row in rows)],
+        "rare": names[category_matrix(experiment.labelled[0], job.labels).sum(axis=0) < max(RARE, folds)].tolist(),
         "left_out": len(experiment.labelled[0]) - len(predictions) // repeats,
     }
     write_whole(experiment.folder / "summary.json", json.dumps(summary, indent=2).encode() + b"\n")

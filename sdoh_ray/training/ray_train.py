@@ -82,7 +82,7 @@ def claim_storage(storage: UPath) -> None:
 def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = None) -> UPath:
     """Train, and return the last checkpoint. The same job takes up its earlier checkpoints in `storage`."""
     name = job.key(workers.count)
-    trainer = TorchTrainer(
+    trainer = _LeanTrainer(
         _train_in_worker,
         # By reference, because Ray Train logs its config.
         train_loop_config={
@@ -128,6 +128,18 @@ def relay(show: Callable[[dict], None]) -> Iterator[Queue]:
     yield messages
     messages.put(None)
     thread.join()
+
+
+class _LeanTrainer(TorchTrainer):
+    """Leaves out two helper processes of Ray Train's, whose start is a large part of a small fold's time.
+
+    No job here has a Ray Dataset. A private cluster ends with its driver, so nothing needs cleaning up,
+    and the cleaner would wait for an API server that is not there.
+    """
+
+    def _create_default_callbacks(self) -> list:
+        unneeded = {"DatasetsCallback", *["PlacementGroupCleanerCallback"] * is_private()}
+        return [each for each in super()._create_default_callbacks() if type(each).__name__ not in unneeded]
 
 
 class _NoRendezvous(TorchConfig):
