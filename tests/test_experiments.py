@@ -58,6 +58,7 @@ def test_given_splits_choose_the_test_rows_and_repeats_are_counted(sdoh, tiny_ga
         (tmp_path / f"{name}.txt").write_text(numbers)
     result, _ = evaluated(sdoh, tmp_path, [*rows, rows[0]], "--model", tiny_gate, "--splits", tmp_path)
     assert (result["sentences"], result["seen_in_training"], result["labels"]["any"]["f1"]) == (3, 1, 1)
+    assert result["without_repeats"]["sentences"] == 2
 
 
 def crossval(data, out, *arguments, status=0):

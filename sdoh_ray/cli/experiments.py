@@ -37,8 +37,10 @@ def evaluate(
             raise UserError(f"{splits} has no test rows. Train with --set split=[0.6,0.2,0.2] to keep some.")
         with on_cluster(cascade, address) as running:
             result, errors = evaluate(running, split.test, labels)
+            if 0 < len(split.unseen) < len(split.test):
+                result["without_repeats"] = evaluate(running, split.unseen, labels)[0]
         if splits:
-            result |= {"seen_in_training": split.seen_in_training, "splits": split.counts(labels)}
+            result |= {"seen_in_training": len(split.test) - len(split.unseen), "splits": split.counts(labels)}
         report.write_report(folder, result, errors)
     for header, rows in report.tables(result).values():
         display.table(header, rows)

@@ -86,10 +86,10 @@ class Split:
         return dict(zip(PARTS, (self.train, self.validation, self.test), strict=True))
 
     @property
-    def seen_in_training(self) -> int:
-        """How many test rows stand word for word among the training rows."""
+    def unseen(self) -> list[Example]:
+        """The test rows that do not also stand word for word among the training rows."""
         trained = {example.text for example in self.train}
-        return sum(example.text in trained for example in self.test)
+        return [example for example in self.test if example.text not in trained]
 
     def counts(self, labels: LabelSet) -> dict[str, dict[str, int]]:
         """Rows per part and category, as in the paper's Tables 7 to 9."""

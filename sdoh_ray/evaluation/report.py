@@ -20,6 +20,8 @@ def tables(result: dict[str, Any]) -> dict[str, Table]:
         shown["Adverse findings"] = (["adverse", *_HEADER], _rows(result["adverse"], with_none=False))
     if "attributes" in result:
         shown["Attributes"] = (["tag", *_HEADER], _rows(result["attributes"], with_none=False))
+    if "without_repeats" in result:
+        shown["Test rows that are not in training"] = (["not in training", *_HEADER], _rows(result["without_repeats"]))
     if len(result["stages"]) > 1:
         shown["Stages"] = (
             ["stage", "sentences", "passed", "true labels lost", "seconds"],
@@ -33,10 +35,7 @@ def tables(result: dict[str, Any]) -> dict[str, Table]:
 
 def remarks(result: dict[str, Any]) -> list[str]:
     lines = [f"{result['sentences_per_second']:,.0f} sentences a second."]
-    if any(scores["rare"] for scores in result["labels"].values()):
-        lines.append(
-            f"* Fewer than {RARE} examples, so the score says little. With none, a label is left out of macro."
-        )
+    lines.append(f"* marks fewer than {RARE} examples, which say little. With none, a label is left out of macro.")
     if flips := result.get("flips"):
         low, high = flips["interval"]
         lines.append(

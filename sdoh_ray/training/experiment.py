@@ -113,14 +113,16 @@ def _train_and_test(job: Job, workers: "Workers", storage: UPath, path: UPath) -
 
     from sdoh_ray.training.ray_train import MODEL, RESULT, run
 
-    result, model, gpus = {"history": [], "best_epoch": 0}, None, workers.gpus
+    result: dict[str, Any] = {"history": [], "best_epoch": 0}
+    model, is_llm = None, isinstance(job.settings, LlmSettings)
     storage /= path.stem
     if job.settings.is_trained:
-        checkpoint = run(job, workers, storage)
+        checkpoint = run(job, workers, storage, test=None if is_llm else _test)
         result, model = json.loads((checkpoint / RESULT).read_bytes()), checkpoint / MODEL
-    if gpus and job.base and isinstance(job.settings, LlmSettings):
-        gpus = Shape.read(job.base.fetch(weights=False)).gpus_to_serve(Capacity.of_cluster().gpu_bytes())
-    result |= ray.get(ray.remote(num_cpus=workers.cpus, num_gpus=gpus)(_test).remote(job, model))
+    if is_llm and job.base:  # it may need more GPUs than one training worker has
+        shape = Shape.read(job.base.fetch(weights=False))
+        gpus = workers.gpus and shape.gpus_to_serve(Capacity.of_cluster().gpu_bytes())
+        result |= ray.get(ray.remote(num_cpus=workers.cpus, num_gpus=gpus, max_calls=1)(_test).remote(job, model))
     write_whole(path, json.dumps(result).encode())
     if model:
         storage.fs.rm(storage.path, recursive=True)

@@ -28,6 +28,8 @@ from sdoh_ray.training.settings import LlmSettings, Settings
 MODEL = "model"  # in a run's last checkpoint, beside RESULT
 RESULT = "result.json"
 
+Test = Callable[[Job, UPath], dict[str, Any]]  # run on the new model by its worker, and added to the result
+
 
 @dataclass(frozen=True)
 class Workers:
@@ -79,17 +81,13 @@ def claim_storage(storage: UPath) -> None:
         marker.unlink()
 
 
-def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = None) -> UPath:
+def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = None, test: Test | None = None) -> UPath:
     """Train, and return the last checkpoint. The same job takes up its earlier checkpoints in `storage`."""
     name = job.key(workers.count)
     trainer = _LeanTrainer(
         _train_in_worker,
         # By reference, because Ray Train logs its config.
-        train_loop_config={
-            "job": ray.put(job),
-            "cpus": workers.cpus,
-            "progress": progress,
-        },
+        train_loop_config={"job": ray.put(job), "cpus": workers.cpus, "progress": progress, "test": test},
         torch_config=_NoRendezvous() if is_private() or workers.count == 1 else TorchConfig(),
         scaling_config=train.ScalingConfig(
             num_workers=workers.count,
@@ -195,7 +193,9 @@ def _train_in_worker(config: dict[str, Any]) -> None:
             return
         final = Path(scratch, "final")
         final.mkdir()
-        state = fit(ray.get(config["job"]), final / MODEL, resume, on_checkpoint, on_step)
+        job = ray.get(config["job"])
+        state = fit(job, final / MODEL, resume, on_checkpoint, on_step)
         if is_first:
-            (final / RESULT).write_text(json.dumps(asdict(state)))
+            tested = test(job, UPath(final / MODEL)) if (test := config.get("test")) else {}
+            (final / RESULT).write_text(json.dumps(asdict(state) | tested))
         on_checkpoint(final)
