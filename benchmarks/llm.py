@@ -27,7 +27,7 @@ PRESETS = {
     "few-shot": ["few-shot", "--set", f"base={BASE}"],
 }
 PAPER_REPLY_TOKENS = 6  # few, to favour the paper's way: left alone, this model writes on for much longer
-NOTE_SENTENCES = 6000
+NOTE_SENTENCES = 5000
 
 
 def data(work: Path) -> list[Path]:
@@ -38,9 +38,10 @@ def train(work: Path) -> None:
     for name, preset in PRESETS.items():
         if not (work / name).exists():
             sdoh("train", *data(work), "-o", work / name, "--preset", *preset, "--set", "split=[0.6,0.2,0.2]")
-    if not (work / "two-step").exists():
-        stages = ["--gate", work / "gate", "--labeller", work / "head", "--max-sentences", 12_000]
-        sdoh("cascade", *stages, "--notes", work / "train_notes.parquet", "-o", work / "two-step")
+    for name, gate in (("two-step", ["--gate", work / "gate"]), ("screened", [])):
+        if not (work / name).exists():
+            notes = ["--notes", work / "train_notes.parquet", "--max-sentences", 12_000]
+            sdoh("cascade", "--labeller", work / "head", *gate, *notes, "-o", work / name)
 
 
 def table(work: Path) -> None:
@@ -67,7 +68,7 @@ def speed(work: Path) -> None:
     paper = len(prompts) / seconds(lambda: papers_way(prompts))
     row(f"{len(examples):,} sentences of whole notes, {CORES} cores", "sentences a second", "times", "micro-F1")
     row(f"the paper's way ({len(few_shot.prompts.before)}-token prompt)", paper, 1, "")
-    for name in ("head", "two-step"):
+    for name in ("head", "two-step", "screened"):
         result, _ = evaluate(sdoh_ray.load(work / name), examples, labels)
         rate = result["sentences_per_second"]
         row(name, rate, rate / paper, f"{result['micro']['f1']:.3f}")
