@@ -1,6 +1,6 @@
 """`sdoh crossval` beside a plain loop over Transformers' `Trainer`, on the same cores, folds and epochs.
 
-    python benchmarks/crossval.py DATA... [--folds 2] [--epochs 8]
+    python benchmarks/crossval.py DATA... [--folds 2] [--epochs 6]
 
 Both fine-tune all the weights of one encoder, with the same rate and batch size, and keep the best epoch.
 """
@@ -76,6 +76,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", nargs="+")
     parser.add_argument("--folds", type=int, default=2)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=6)
     with tempfile.TemporaryDirectory() as folder:
         main(**vars(parser.parse_args()), work=Path(folder))

@@ -196,6 +196,6 @@ def _train_in_worker(config: dict[str, Any]) -> None:
         job = ray.get(config["job"])
         state = fit(job, final / MODEL, resume, on_checkpoint, on_step)
         if is_first:
-            tested = test(job, UPath(final / MODEL)) if (test := config.get("test")) else {}
+            tested = config["test"](job, UPath(final / MODEL)) if config["test"] else {}
             (final / RESULT).write_text(json.dumps(asdict(state) | tested))
         on_checkpoint(final)
