@@ -1,10 +1,13 @@
 """What this process can compute on, and batches that suit it."""
 
 import shutil
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cache
 
 import numpy as np
+
+_LINE_TOKENS = 256  # attention over a whole line is then about 1% of Llama 8B's arithmetic
 
 
 @cache
@@ -27,6 +30,22 @@ def token_batches(lengths: Sequence[int] | np.ndarray, tokens: int, padded: bool
         batch = batch[lengths[batch] >= (0.75 * longest if padded else longest)]
         yield batch
         start += len(batch)
+
+
+def packed_batches(lengths: Sequence[int], tokens: int, shared: int = 0) -> Iterator[list[list[int]]]:
+    """Indexes end to end in lines of one width, about `tokens` tokens a batch if each line has `shared` more."""
+    length = lengths.__getitem__
+    waiting = sorted(range(len(lengths)), key=length)
+    while waiting:
+        width = max(_LINE_TOKENS, length(waiting[-1]))
+        lines: list[list[int]] = []
+        while waiting and len(lines) < max(1, tokens // (shared + width)):
+            line, room = [], width
+            while fitting := bisect_right(waiting, room, key=length):
+                line.append(waiting.pop(fitting - 1))
+                room -= length(line[-1])
+            lines.append(line)
+        yield lines
 
 
 def pad(rows: Sequence[Sequence[int]], value: int = 0) -> tuple[np.ndarray, np.ndarray]:

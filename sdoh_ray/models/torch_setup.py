@@ -6,6 +6,10 @@ import transformers
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 
+# On an H100, PyTorch prefers cuDNN's attention, which builds a plan for each new shape. Few of our batches share one.
+torch.backends.cuda.enable_cudnn_sdp(False)
+torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions keep only ten bits
+
 
 def best_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")

@@ -9,13 +9,13 @@ from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
-from transformers import AutoModelForCausalLM
 
 from sdoh_ray.data.labelled import Example
 from sdoh_ray.labels import LabelSet
 from sdoh_ray.models.devices import pad
 from sdoh_ray.models.folder import TOKENIZER, WEIGHTS
 from sdoh_ray.models.llm import ADAPTER, Prompts
+from sdoh_ray.models.llm_transformers import load_base
 from sdoh_ray.models.torch_setup import best_device, fast_dtype
 from sdoh_ray.training.engines import Engine, rank_and_workers
 from sdoh_ray.training.job import Job
@@ -33,7 +33,7 @@ def llm_engine(job: Job, settings: LlmSettings, steps: int) -> Engine:
 
 
 def _load_whole(base: Path) -> nn.Module:
-    return AutoModelForCausalLM.from_pretrained(base, dtype=fast_dtype(best_device()), device_map=best_device())
+    return load_base(base, fast_dtype(best_device()), best_device())
 
 
 class LlmLearner(Learner):
