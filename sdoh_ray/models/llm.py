@@ -3,7 +3,6 @@
 import json
 import shutil
 from functools import cached_property, partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -12,6 +11,7 @@ import pyarrow as pa
 from safetensors.numpy import load_file
 from tokenizers import Tokenizer
 
+from sdoh_ray.models import llm_vllm
 from sdoh_ray.models.answers import Answers, parse_reply
 from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, StageConfig, check_files
 from sdoh_ray.models.hub import Pretrained
@@ -97,7 +97,7 @@ class Engine(Protocol):
 
 
 class Llm:
-    """It runs under vLLM where that is installed, and else, or when `precise`, under Transformers."""
+    """It runs under vLLM where that can run, and else, or when `precise`, under Transformers."""
 
     def __init__(self, folder: Path, precise: bool = False) -> None:
         self.folder = folder
@@ -118,11 +118,9 @@ class Llm:
     @cached_property
     def engine(self) -> Engine:
         base = self.config.base_folder(self.folder)
-        if find_spec("vllm") and not self.precise:
-            from sdoh_ray.models.llm_vllm import VllmEngine
-
+        if not self.precise and llm_vllm.runs_here():
             longest = len(self.prompts.before + self.prompts.after) + self.config.window + 4 * REPLY_TOKENS
-            return VllmEngine(base, self.adapter, self.config.method == "head", longest)
+            return llm_vllm.VllmEngine(base, self.adapter, self.config.method == "head", longest)
         from sdoh_ray.models.llm_transformers import TransformersEngine
 
         return TransformersEngine(base, self.adapter, self.prompts.before, self.precise)
