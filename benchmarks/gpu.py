@@ -25,7 +25,7 @@ import stand_ins
 import torch
 import transformers
 from common import CORES, row, seconds
-from llm import PAPER_REPLY_TOKENS
+from llm import papers_rate
 from safetensors.numpy import load_file, save_file
 from score import plain_rate
 from stand_ins import Text
@@ -184,16 +184,8 @@ def papers_gate(base: Path, sentences: list[str]) -> float:
 
 
 def papers_labeller(labeller: Stage, text: Text, count: int) -> float:
-    model = labeller.engine.model
     rows = [text.tokens[:PAPER_PROMPT_TOKENS] + own for own in labeller.prompts.whole(text.sentences(count))]
-    reply = {"min_new_tokens": PAPER_REPLY_TOKENS, "max_new_tokens": PAPER_REPLY_TOKENS, "do_sample": False}
-
-    def generate(prompts: list[list[int]]) -> None:
-        for prompt in prompts:
-            model.generate(torch.tensor([prompt], device=model.device), **reply).cpu()
-
-    generate(rows[:2])
-    return count / seconds(lambda: generate(rows))
+    return papers_rate(labeller.engine.model, rows)
 
 
 def speed(model: Cascade, roberta: Path, text: Text, size: Size) -> None:

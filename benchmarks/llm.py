@@ -54,18 +54,23 @@ def table(work: Path) -> None:
         row(name, *(f"{score['f1']:.3f}" for score in scores), result["sentences_per_second"])
 
 
+def papers_rate(model: torch.nn.Module, prompts: list[list[int]]) -> float:
+    reply = {"min_new_tokens": PAPER_REPLY_TOKENS, "max_new_tokens": PAPER_REPLY_TOKENS, "do_sample": False}
+
+    def generate(rows: list[list[int]]) -> None:
+        for prompt in rows:
+            model.generate(torch.tensor([prompt], device=model.device), **reply).cpu()
+
+    generate(prompts[:2])
+    return len(prompts) / seconds(lambda: generate(prompts))
+
+
 def speed(work: Path) -> None:
     examples, labels = read_examples([str(work / "real_test.csv")])
     examples = examples[:NOTE_SENTENCES]
     few_shot = sdoh_ray.load(work / "few-shot").labeller
     prompts, _ = few_shot.prompts.rows([example.text for example in random.Random(0).sample(examples, 25)])
-
-    def papers_way(rows: list[list[int]]) -> None:
-        for prompt in rows:
-            few_shot.engine.model.generate(torch.tensor([prompt]), max_new_tokens=PAPER_REPLY_TOKENS, do_sample=False)
-
-    papers_way(prompts[:2])
-    paper = len(prompts) / seconds(lambda: papers_way(prompts))
+    paper = papers_rate(few_shot.engine.model, prompts)
     row(f"{len(examples):,} sentences of whole notes, {CORES} cores", "sentences a second", "times", "micro-F1")
     row(f"the paper's way ({len(few_shot.prompts.before)}-token prompt)", paper, 1, "")
     for name in ("head", "two-step", "screened"):

@@ -1,6 +1,6 @@
 """The encoder stage: sentences to windows of tokens, through a runtime, to scores."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol, runtime_checkable
@@ -88,7 +88,7 @@ class Runtime(Protocol):
     batch_tokens: int
     padded: bool
 
-    def logits(self, batches: list[Batch], precise: bool) -> list[np.ndarray]: ...
+    def logits(self, batches: Iterable[Batch], precise: bool) -> list[np.ndarray]: ...
 
 
 class Inputs:
@@ -165,7 +165,7 @@ class Encoder:
         groups = [chosen[i] for i in token_batches(inputs.lengths[chosen], runtime.batch_tokens, runtime.padded)]
         for start in range(0, len(groups), 64):  # bounds the memory that dense features take
             some = groups[start : start + 64]
-            logits[np.concatenate(some)] = np.concatenate(runtime.logits(list(map(inputs.batch, some)), precise))
+            logits[np.concatenate(some)] = np.concatenate(runtime.logits(map(inputs.batch, some), precise))
 
     def _is_close(self, logits: np.ndarray) -> np.ndarray:
         close = np.zeros(len(logits), bool)

@@ -1,6 +1,7 @@
 """The encoder classifier of Landes et al., section 4.4.3, in PyTorch."""
 
 import copy
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 
@@ -106,7 +107,7 @@ class TorchRuntime:
     def fast(self) -> Network:
         return copy.deepcopy(self.plain).to(fast_dtype(self.device))
 
-    def logits(self, batches: list[Batch], precise: bool) -> list[np.ndarray]:
+    def logits(self, batches: Iterable[Batch], precise: bool) -> list[np.ndarray]:
         network = self.plain if precise else self.fast
         with torch.inference_mode():
             queued = [network.run(batch) for batch in batches]  # a GPU runs ahead of the copies back

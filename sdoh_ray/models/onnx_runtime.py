@@ -1,5 +1,6 @@
 """Run an encoder on CPUs, from ONNX files that are exported once per machine."""
 
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
@@ -45,7 +46,7 @@ class OnnxRuntime:
     def plain(self) -> onnxruntime.InferenceSession:
         return _session(self.folder / "fp32.onnx")
 
-    def logits(self, batches: list[Batch], precise: bool) -> list[np.ndarray]:
+    def logits(self, batches: Iterable[Batch], precise: bool) -> list[np.ndarray]:
         session = self.plain if precise else self.fast
         names = [given.name for given in session.get_inputs()]
 
