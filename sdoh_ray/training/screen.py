@@ -22,10 +22,11 @@ from sdoh_ray.models.screen import ScreenConfig, word_pieces
 
 EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"  # where no stage is an encoder
 WIDTH = 48
-MOST_STEPS = 6000
+MOST_STEPS = 24_000
 BATCH = 96
 LONGEST = 256  # pieces of a sentence that training reads
 PIECE_DROPOUT = 0.1
+JOINED = 0.3  # of sentences get another joined on, so that a medical setting does not hide a fact
 NOISE = 0.4  # on the embeddings, so that a word's neighbours in meaning pass with it
 
 
@@ -66,15 +67,18 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
     wanted = torch.sigmoid((torch.from_numpy(scores).float().logit(1e-6) + 3) / 1.5)
     interest = wanted.amax(dim=1).double().numpy()
     weights = interest / interest.sum() + 1 / len(rows)  # half the draws go to the few that matter
-    steps = min(MOST_STEPS, 200 + len(rows) // 4)
+    steps = min(MOST_STEPS, 200 + len(rows) // 3)
     network = ScreenNetwork(embeddings, scores.shape[1])
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for batch in random.choice(len(rows), (steps, BATCH), p=weights / weights.sum()):
-        ids, mask = pad([rows[i] for i in batch])
+        others, joined = random.choice(len(rows), BATCH), random.random(BATCH) < JOINED
+        pairs = zip(batch, others, joined, strict=True)
+        ids, mask = pad([np.concatenate([rows[i], rows[j]]) if both else rows[i] for i, j, both in pairs])
+        target = torch.maximum(wanted[batch], wanted[others] * torch.from_numpy(joined)[:, None])
         mask &= random.random(mask.shape) >= PIECE_DROPOUT
         logits = network(torch.from_numpy(ids[mask]), torch.from_numpy(mask).nonzero()[:, 0].contiguous(), BATCH)
-        functional.binary_cross_entropy_with_logits(logits, wanted[batch]).backward()
+        functional.binary_cross_entropy_with_logits(logits, target).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
