@@ -2,14 +2,17 @@
 
 import csv
 import ipaddress
+import os
 import random
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pyarrow.parquet as pq
+import pytest
 
 SDOH = [sys.executable, "-m", "sdoh_ray"]
 
@@ -69,6 +72,14 @@ def note_rows(count, seed=1, sentences=8):
         }
         for number in range(count)
     ]
+
+
+def outside_data(name):
+    """A file of the data sets that may not be committed. Without it, the test is skipped."""
+    path = Path(os.environ.get("SDOH_DATA") or Path(__file__).parents[2] / "shared" / "data", name)
+    if not path.exists():
+        pytest.skip(f"needs {name}; set SDOH_DATA to the folder of outside data")
+    return path
 
 
 def write_csv(path, rows):

@@ -1,71 +1,26 @@
-"""Notes and labelled sentences, in the forms that people and systems write them."""
+"""Tables of notes, in the forms that people and systems write them."""
 
-import base64
 import csv
 import gzip
-import io
 import json
 import random
 from datetime import date, datetime
 from decimal import Decimal
-from pathlib import Path
+from functools import partial
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
+from inputs_support import HEADER, ROWS, as_csv, as_json_lines, outcomes, read, write
 from upath import UPath
 
 from sdoh_ray.data.files import find_sources
-from sdoh_ray.data.labelled import guarded, read_examples
-from sdoh_ray.data.notes import MAX_NOTE_CHARACTERS, Reading, check_columns, read_notes
+from sdoh_ray.data.notes import MAX_NOTE_CHARACTERS, Reading, read_notes
 from sdoh_ray.errors import UserError
-
-SHARED = Path(__file__).parents[2] / "shared" / "data"
-needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data sets are not in ../shared/data")
-
-HEADER = ("note_id", "patient_id", "date", "text")
-ROWS = [
-    ("001", "07", "2024-01-05", 'No car; says "too far",\r\nand lives\talone. '),
-    ("1e3", "07", "01/02/2024", " Café owner | married."),
-    ("001", None, None, "NA"),
-]
 
 
 @pytest.fixture
 def file(tmp_path):
-    def write(name, content):
-        path = tmp_path / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if isinstance(content, dict):
-            pq.write_table(pa.table(content), path)
-        else:
-            path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return path
-
-    return write
-
-
-def read(inputs, *columns, **options):
-    sources, reading = find_sources(map(str, inputs if isinstance(inputs, list) else [inputs])), Reading(**options)
-    for source in sources:
-        check_columns(source, reading)
-    rows = [row for table in read_notes(sources, reading) for row in table.to_pylist()]
-    return [tuple(row[name] for name in columns or HEADER) for row in rows]
-
-
-def outcomes(path, **options):
-    """Each row's id with its text, or with None if it was rejected."""
-    return [(n, None if reason else text) for n, text, reason in read(path, "note_id", "text", "reason", **options)]
-
-
-def as_csv(rows=ROWS, header=HEADER, **dialect):
-    text = io.StringIO()
-    csv.writer(text, **dialect).writerows([header, *rows])
-    return text.getvalue()
-
-
-def as_json_lines(objects):
-    return "".join(json.dumps(item) + "\n" for item in objects)
+    return partial(write, tmp_path)
 
 
 FORMS = {
@@ -231,191 +186,3 @@ def test_omop_note_table(file):
 
 def test_rows_that_are_sentences_need_no_ids(file):
     assert outcomes(file("a.tsv", "text\nNo car, no job.\n"), sentences=True) == [("a.tsv:2", "No car, no job.")]
-
-
-def test_a_partitioned_folder_with_its_bookkeeping(file, tmp_path, caplog):
-    part = {"note_id": [1], "text": ["a"]}
-    file("note_date=2024-01-05/person_id=007/part-0.parquet", part)
-    file("note_date=2024-01-06 10%3A00/person_id=__HIVE_DEFAULT_PARTITION__/part-0.parquet", part)
-    file("_temporary/0/part-0.parquet", part)
-    for name in ("README.txt", "LICENSE.txt", "_SUCCESS", ".part-0.parquet.crc", ".hidden/a.txt"):
-        file(name, "Not a note.")
-    assert read(tmp_path) == [("1", "007", "2024-01-05", "a"), ("1", None, "2024-01-06 10:00", "a")]
-    assert not caplog.text
-
-
-def test_a_folder_of_text_files(file, tmp_path, caplog):
-    file("007.txt", "\ufeffa\r\nb"), file("_x.TXT", ""), file("ward [2]/1.txt.gz", gzip.compress(b"c"))
-    file("damaged.txt.gz", "d"), file("wide.txt", "Married.".encode("utf-16-le")), file("scan.pdf", "e")
-    file("table.txt", "NOTE_ID|NOTE_TEXT\n1|Married.\n")
-    assert outcomes(tmp_path) == [
-        ("007", "a\r\nb"),
-        ("_x", ""),
-        ("damaged", None),
-        ("table", None),
-        ("ward [2]/1", "c"),
-        ("wide", None),
-    ]
-    assert "scan.pdf" in caplog.text
-
-
-@pytest.mark.parametrize("is_local", [True, False])
-def test_patterns_match_files_and_folders_once(tmp_path, is_local):
-    root = UPath(tmp_path if is_local else "memory://patterns")
-    for number, name in enumerate(("2023/a.csv", "2024-01/a.csv", "2024-02/deep/a.csv")):
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"note_id,text\n{number},a\n")
-    assert read(f"{root}/2024-*", "note_id") == [("1",), ("2",)]
-    assert read([f"{root}/**/*.csv", root, root / "2023/a.csv"], "note_id") == [("0",), ("1",), ("2",)]
-    with pytest.raises(UserError, match="holds no file"):
-        read(f"{root}/*.parquet")
-    with pytest.raises(UserError, match="no file or folder"):
-        read(root / "2025")
-
-
-def test_links_are_followed_and_count_once(file, tmp_path):
-    folder = file("in/a.csv", "note_id,text\n1,a\n").parent
-    (folder / "latest.csv").symlink_to("a.csv")
-    (folder / "loop").symlink_to(folder)
-    (folder / "more").symlink_to(file("elsewhere/2.txt", "b").parent)
-    (folder / "z.csv").symlink_to(file("blobs/9f3a", "note_id,text\n3,c\n"))
-    assert outcomes(folder) == [("1", "a"), ("more/2", "b"), ("3", "c")]
-    assert outcomes(folder / "z.csv") == [("3", "c")]
-
-
-def document(*attachments, **fields):
-    content = [{"attachment": attachment} for attachment in attachments]
-    return {"resourceType": "DocumentReference", "id": "d1", "status": "current", "content": content} | fields
-
-
-def inline(text, kind="text/plain", charset="utf-8"):
-    return {"contentType": f"{kind}; charset={charset}", "data": base64.b64encode(text.encode(charset)).decode()}
-
-
-def test_fhir_notes(file):
-    html = inline("<style>p {}</style><p>No car &amp; no job.</p><script>x()</script>", "text/html")
-    documents = [
-        document(
-            html,
-            inline("Café.\r\n", charset="latin-1"),
-            subject={"reference": "Patient/007"},
-            date="2024-02-01",
-            context={"period": {"start": "2024-01-05"}},
-        ),
-        document(html, status="superseded", date="2024-02-01", subject=None),
-    ]
-    plain, converted = read(file("a.ndjson", as_json_lines(documents)), *HEADER, "status", "converted")
-    assert plain == ("d1", "007", "2024-01-05", "Café.\r\n", "current", False)
-    assert converted[3].strip() == "No car & no job."
-    assert converted[:3] + converted[4:] == ("d1", None, "2024-02-01", "superseded", True)
-
-
-@pytest.mark.parametrize(
-    ("resource", "reason"),
-    [
-        (document({"url": "Binary/1"}), "only a URL"),
-        (document(inline("a", "application/pdf")), "another type"),
-        (document(inline("a"), status="entered-in-error"), "entered in error"),
-        (document(inline("a"), docStatus="entered-in-error"), "entered in error"),
-        (document({"data": "not base64!"}), "malformed"),
-        (document(content=7), "malformed"),
-        (document(), "no attachment"),
-        ({"resourceType": "Patient", "id": "d1", "text": {"div": "a"}}, "another type"),
-    ],
-)
-def test_fhir_rejections_give_their_reason(file, resource, reason):
-    [(note_id, given)] = read(file("a.ndjson", as_json_lines([resource])), "note_id", "reason")
-    assert note_id == "d1"
-    assert reason in given
-
-
-@needs_shared
-def test_a_real_bulk_export():
-    path = SHARED / "DocumentReference.ndjson"
-    resources = list(map(json.loads, path.read_text().splitlines()))
-    assert read(path, "note_id", "status", "text", "reason") == [
-        (r["id"], r["status"], base64.b64decode(r["content"][0]["attachment"]["data"]).decode(), None)
-        for r in resources
-    ]
-
-
-def examples(path, *names):
-    return [tuple(getattr(e, name) for name in names or ("text", "tags")) for e in read_examples([str(path)])[0]]
-
-
-@pytest.mark.parametrize(
-    ("name", "content"),
-    [
-        ("a.csv", 'text,tags\nWife and\xa0toddler.,"relationship_married,parent"\nHard to say.,?\nNo rash.\n'),
-        ("a.csv", "\ufeffTitle\nText;Tags\nWife and toddler.;Parent, Relationship Married\n;\nNo rash.;\n"),
-        ("a.csv", "text,tags\nWife and toddler.,parent; relationship_married\nNo rash.,\n"),
-        ("a.csv", "text,PARENT,RELATIONSHIP_married\nWife and toddler.,1,TRUE\nNo rash.,0,\n"),
-        ("a.csv", 'original_sentence,label\nWife and toddler.,"PARENT,RELATIONSHIP_married"\nNo rash.,<NO_SDOH>\n'),
-        ("a.parquet", {"text": ["Wife and toddler.", "No rash."], "tags": [["relationship_married", "parent"], None]}),
-        (
-            "a.jsonl",
-            '{"text":"Wife and toddler.","tags":["parent","relationship_married"]}\n{"text":"No rash.","tags":""}',
-        ),
-    ],
-    ids=range(7),
-)
-def test_every_labelled_form_gives_the_same_examples(file, name, content):
-    assert examples(file(name, content)) == [
-        ("Wife and toddler.", ("parent", "relationship_married")),
-        ("No rash.", ()),
-    ]
-
-
-def test_physionet_rows_keep_their_numbers_past_rows_with_no_text(file):
-    header = "provider_type,patient_id,note_id,sentence_index,text,HOUSING_poor,PARENT\n"
-    path = file("a.csv", header + 'RN,0,1,0,"Owes\nrent.",1,0\nRN,0,1,1,,0,0\nMD,2,3,0,No rash.,0,0\n')
-    assert examples(path, "number", "tags", "group") == [
-        (0, ("housing_poor",), "patient_id=0"),
-        (2, (), "patient_id=2"),
-    ]
-
-
-def test_adverse_marks_count_only_where_they_pair_with_labels(file):
-    rows = [("a", "HOUSING,PARENT", "adverse"), ("b", "SUPPORT", "nonadverse"), ("c", "SUPPORT", "nonadverse,adverse")]
-    assert examples(file("a.csv", as_csv(rows, ("text", "label", "adverse"))), "adverse") == [
-        ((("housing", True), ("parent", True)),),
-        ((("support", False),),),
-        ((),),
-    ]
-
-
-def test_the_guard_against_formulas_comes_off_again(file):
-    texts = ["=1+1", "- lives alone", "+ve support", "@home", "'=quoted", "'Tis fine"]
-    path = file("a.csv", as_csv([(guarded(text), "") for text in texts], ("text", "tags")))
-    assert examples(path, "text") == [(text,) for text in texts]
-    assert all(guarded(text).startswith("'") for text in texts)
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("text,tags\na,parent\nb,housing_por\n", "row 3: unknown tag 'housing_por'"),
-        ("text,tags\na,parent\nSeen, Smith is at home\n", "row 3: unknown tag\\."),
-        ("text,tags\nSmith,parent,support_plus\n", "row 2: 3 cells"),
-        ('text,tags\n"Smith,parent\nb,\n', "row 2: broken quoting"),
-        ("text\nSmith\n", "no labels"),
-        ("text,parent\nSmith,maybe\n", "0 or 1"),
-        ("text,tags\n", "no labelled sentences"),
-        (b"text,tags\nSmith caf\xe9,\n", "--encoding"),
-    ],
-)
-def test_a_mistake_in_labelled_data_names_its_row(file, content, message):
-    with pytest.raises(UserError, match=message) as error:
-        examples(file("a.csv", content))
-    assert "smith" not in str(error.value).lower()
-
-
-@needs_shared
-def test_guevaras_files():
-    assert len(examples(SHARED / "guevara/Iteration_1.csv")) == 900
-    shadr = examples(SHARED / "guevara/Partial_Iteration_2_demographic_annotated.csv", "text", "variant")
-    assert len(shadr) == 446
-    assert all(variant for _, variant in shadr)
-    tags = dict(examples(SHARED / "guevara/Partial_Iteration_2_annotated.csv", "number", "tags"))
-    splits = [(SHARED / f"paper_splits/synthetic/{p}.txt").read_text().split() for p in ("train", "validation", "test")]
-    assert [sum(len(tags[int(number)]) for number in split) for split in splits] == [352, 119, 117]  # Table 7

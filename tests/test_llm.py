@@ -4,12 +4,11 @@ import os
 import random
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from support import job_for, read_rows, run
+from support import job_for, outside_data, read_rows, run
 
 import sdoh_ray
 from sdoh_ray.labels import SDOH
@@ -19,7 +18,6 @@ from sdoh_ray.models.llm_size import Shape
 from sdoh_ray.training.memory import check_plan
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL_REPLIES = Path(os.environ.get("SDOH_DATA", "../shared/data"), "llm_replies.csv")
 SENTENCES = ["She is a widow.", "He is homeless today.", "Pt has a toddler.", "He has a cough."]
 TAGS = [[("relationship", "widowed")], [("housing", "undomiciled")], [("parent", None)], []]
 LLAMA_70B = {
@@ -120,9 +118,8 @@ def test_parsing(reply, parsed):
     assert parse_reply(reply, SDOH.categories) == parsed
 
 
-@pytest.mark.skipif(not REAL_REPLIES.exists(), reason="needs the authors' llm_replies.csv in the folder SDOH_DATA")
 def test_parsing_real_replies():
-    with REAL_REPLIES.open(newline="") as file:
+    with outside_data("llm_replies.csv").open(newline="") as file:
         for row in csv.DictReader(file):
             assert (",".join(sorted(parse_reply(row["pred"], SDOH.categories))) or "-") == row["should"]
 

@@ -162,13 +162,18 @@ def read_records(
     """A table's rows, keyed by `column_key`. It must have one of `text_columns`; others may be left out."""
     read = {"csv": _csv, "jsonl": _json_lines, "parquet": _parquet}[source.format]
     records = read(source, text_columns, columns, encoding)
+    shared = partitions(source, set(columns).difference(text_columns))
+    return (r._replace(fields=shared | r.fields) for r in records) if shared else records
+
+
+def partitions(source: Source, columns: Collection[str]) -> dict[str, str | None]:
+    """Those of `columns` that a file has from its folders, such as `note_date=2024-01-05`."""
     folders = (unquote(folder).partition("=") for folder in source.uri.split("/")[:-1] if "=" in folder)
-    partitions = {
+    return {
         column_key(name): None if value == _HIVE_NULL else value
         for name, _, value in folders
-        if column_key(name) in columns and column_key(name) not in text_columns
+        if column_key(name) in columns
     }
-    return (r._replace(fields=partitions | r.fields) for r in records) if partitions else records
 
 
 def _csv(source: Source, text_columns: Collection[str], columns: Collection[str], encoding: str) -> Iterator[Record]:

@@ -21,6 +21,7 @@ from sdoh_ray.data.files import (
     column_key,
     missing_column,
     open_text,
+    partitions,
     read_records,
 )
 from sdoh_ray.errors import UserError
@@ -142,8 +143,9 @@ def _records(source: Source, columns: dict[str, tuple[str, ...]], encoding: str)
             problem = "the file is damaged or does not decode; check it and --encoding"
         if text and _is_header(text[:2000].splitlines()[0], columns):
             problem = "it is a table, not a note; make its name end in .csv or .tsv"
-        name = source.name[: source.name.lower().rindex(".txt")]
-        yield Record(1, {columns["note_id"][0]: name, columns["text"][0]: text}, problem)
+        name = re.sub(r"(?i)\.txt(\.gz)?$", "", source.name)
+        shared = partitions(source, columns["patient_id"] + columns["date"])
+        yield Record(1, shared | {columns["note_id"][0]: name, columns["text"][0]: text}, problem)
         return
     wanted = {name for names in columns.values() for name in names}
     for record in read_records(source, columns["text"], wanted, encoding):
