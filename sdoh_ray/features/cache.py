@@ -26,12 +26,13 @@ class Cache:
         self.folder = folder
         self.texts = texts
         self.keys = hashes(texts)
-        self.parts = [self._read(path) for path in sorted(folder.glob("*.parquet"))]
+        wanted = set(self.keys.to_pylist())  # Arrow's `is_in` would hash them all again for every file
+        self.parts = [self._read(path, wanted) for path in sorted(folder.glob("*.parquet"))]
 
-    def _read(self, path: UPath) -> pa.Table:
+    def _read(self, path: UPath, wanted: set[str]) -> pa.Table:
         try:
             part = pq.read_table(pa.BufferReader(path.read_bytes()))
-            return part.filter(pc.is_in(part[KEY], self.keys))
+            return part.filter(pa.array([key in wanted for key in part[KEY].to_pylist()], pa.bool_()))
         except (pa.ArrowException, KeyError):
             raise UserError(f"The cache file {path} is damaged. Delete it and run again.") from None
 
