@@ -1,5 +1,6 @@
 """Small real pipelines and a MedCAT pack, and the errors for missing ones."""
 
+import pickle
 import random
 import shutil
 import string
@@ -10,6 +11,8 @@ import pytest
 from support import run, write_csv
 
 from sdoh_ray.errors import UserError
+from sdoh_ray.features.concepts import Linker
+from sdoh_ray.features.extractor import Resource
 from sdoh_ray.features.featurize import check
 
 pytestmark = pytest.mark.engines
@@ -95,6 +98,23 @@ def test_importing_medcat_asks_for_no_update():
     from medcat.utils.check_for_updates import _get_config
 
     assert not _get_config("medcat")["enabled"]
+
+
+def test_a_pack_of_medcat_1_loads_quietly_and_without_its_add_ons(tmp_path, capsys):
+    from medcat.utils.legacy.convert_cdb import EXPECTED_USEFUL_KEYS
+
+    cdb = {key: {} for key in EXPECTED_USEFUL_KEYS} | {
+        "name2cuis2status": {"homeless": {"C2": "P"}},
+        "cui2names": {"C2": {"homeless"}},
+        "cui2snames": {"C2": {"homeless"}},
+        "cui2preferred_name": {"C2": "Homeless"},
+        "addl_info": {"cui2description": {"C2": "Without a home."}},
+    }
+    (tmp_path / "cdb.dat").write_bytes(pickle.dumps({"cdb": cdb}))
+    (tmp_path / "meta_Status").mkdir()  # it has no weights, so loading it would fail
+    marks = Linker(Resource("cui", str(tmp_path)))(["She is homeless"])["spans"].to_pylist()
+    assert marks == [[{"start": 7, "end": 15, "label": "Homeless:Without a home."}]]
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import os
 import shutil
 import zipfile
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -47,7 +49,14 @@ class Linker(Extractor):
             if folder.is_file():  # MedCAT would unpack it beside the original, from every actor at once
                 folder = cached(f"medcat/{self.digest}", partial(shutil.unpack_archive, folder, format="zip"))
             # Add-ons such as MetaCAT change no link, and need an older Transformers.
-            return CAT.load_model_pack(str(folder), config_dict={"components": {"addons": []}})
+            if (folder / "cdb").is_dir():
+                return CAT.load_model_pack(str(folder), config_dict={"components": {"addons": []}})
+            # The converter of MedCAT 1's packs takes no config. It loads each add-on that it sees, and prints.
+            with TemporaryDirectory() as view, redirect_stdout(None):
+                for entry in folder.absolute().iterdir():
+                    if not entry.name.startswith(("meta_", "rel_")):
+                        Path(view, entry.name).symlink_to(entry)
+                return CAT.load_model_pack(view)
         except Exception as error:  # a pack is a pickle, which can fail in any way
             raise self.resource.unusable(f"({self.path}) does not load: {first_line(error)}") from None
 
