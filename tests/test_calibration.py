@@ -3,13 +3,15 @@ from collections import Counter
 import numpy as np
 import pyarrow as pa
 import pytest
-from support import note_rows
+from support import note_rows, train_here
 
 import sdoh_ray
 from sdoh_ray.batch import audit
 from sdoh_ray.cascade import Tally
+from sdoh_ray.models.windows import sigmoid
 from sdoh_ray.sentences import sentence_table
 from sdoh_ray.training.calibration import conformal_bound
+from sdoh_ray.training.decisions import best_temperature
 
 
 def test_the_cascade_keeps_each_category_and_drops_most_sentences(tiny, tiny_cascade):
@@ -68,3 +70,21 @@ def test_the_audits_interval_covers_the_true_loss():
 def test_the_audit_raises_no_false_alarm_and_knows_when_it_cannot_tell():
     assert audited(0.0005, seed=0, blocks=100)[0]["verdict"] == "not exceeded"
     assert audited(0.0005, seed=0, blocks=1)[0]["verdict"] == "too small to tell"
+
+
+@pytest.mark.parametrize("overconfidence, temperature", [(0.5, 1), (1, 1), (2, 2)])
+def test_the_temperature_undoes_overconfidence_and_never_adds_any(overconfidence, temperature):
+    random = np.random.default_rng(0)
+    logits = random.normal(0, 3, (5000, 2))
+    truth = random.random(logits.shape) < sigmoid(logits)
+    assert best_temperature(truth, logits * overconfidence) == pytest.approx(temperature, abs=0.11)
+
+
+def test_a_saved_model_has_its_temperature_in_its_weights(labelled, tmp_path, monkeypatch):
+    logits = []
+    for temperature in (1.0, 2.0):
+        monkeypatch.setattr("sdoh_ray.training.loop.best_temperature", lambda *_, given=temperature: given)
+        model = train_here(tmp_path / str(temperature), labelled, "tiny", "epochs=1")
+        scores = sdoh_ray.load(model, precise=True).labeller.scores(pa.array(["She is homeless."]))
+        logits.append(np.log(scores / (1 - scores)))
+    np.testing.assert_allclose(logits[0], 2 * logits[1], atol=1e-3)

@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pytest
 import torch
-from support import labelled_rows, note_rows, train_here, write_csv
+from support import job_for, labelled_rows, note_rows, train_here, write_csv
+from tokenizers import Tokenizer
 
 import sdoh_ray
 from sdoh_ray.models.encoder import Head
 from sdoh_ray.models.network import ConvolutionHead
+from sdoh_ray.training.encoder import EncoderLearner
 
 
 def tags(findings):
@@ -128,3 +130,10 @@ def test_an_unreadable_model_is_a_one_line_error(sdoh, tiny, tmp_path, damage, m
     status, _, error = sdoh("classify", "She is well.", "--model", tmp_path / "model")
     assert (status, error.count("\n")) == (2, 1)
     assert message in error
+
+
+def test_a_ticked_box_and_an_empty_one_are_different_tokens(tmp_path):
+    job = job_for(write_csv(tmp_path / "few.csv", labelled_rows(40)), "gate")
+    tokenizer = Tokenizer.from_str(EncoderLearner(job, job.settings).tokenizer.to_str())
+    tokens = [tokenizer.encode(f"{box} Homeless").tokens for box in ("☒", "[✓]", "[x]", "☐", "[ ]")]
+    assert tokens[0] == tokens[1] == tokens[2] != tokens[3] == tokens[4]

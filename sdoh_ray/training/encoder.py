@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load, save_file
-from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, BertConfig
 
@@ -34,6 +34,7 @@ class EncoderLearner(Learner):
             self.config, tokenizer = _new_config(job, settings, pretrained)
         self.tokenizer = windowed(tokenizer, self.config.window)
         self.network = Network(self.config, pretrained)
+        self.output_layer = "network.head.output"
         if not settings.transformer_dropout:
             for module in self.network.transformer.modules():
                 if isinstance(module, torch.nn.Dropout):
@@ -54,7 +55,7 @@ class EncoderLearner(Learner):
     def save(self, folder: Path, weights: dict[str, Tensor], thresholds: list[float]) -> None:
         config = self.config.model_copy(update={"thresholds": thresholds})
         if config.lora_rank and config.base and config.base.revision:
-            tensors = {name.removeprefix("network."): tensor for name, tensor in weights.items()}
+            tensors = {name.removeprefix("network."): tensor.half() for name, tensor in weights.items()}
         else:  # there is no hub model to lean on, so the folder holds every weight
             self.load_state_dict(weights, strict=False)
             if config.lora_rank:
@@ -68,7 +69,7 @@ class EncoderLearner(Learner):
 
 def _new_config(job: Job, settings: EncoderSettings, pretrained: Path | None) -> tuple[EncoderConfig, Tokenizer]:
     if pretrained:
-        tokenizer = AutoTokenizer.from_pretrained(pretrained).backend_tokenizer
+        tokenizer = _reading_tick_boxes(AutoTokenizer.from_pretrained(pretrained).backend_tokenizer)
         transformer = AutoConfig.from_pretrained(pretrained)
     else:
         tokenizer = _word_tokenizer([example.text for example in job.split.train])
@@ -83,6 +84,14 @@ def _new_config(job: Job, settings: EncoderSettings, pretrained: Path | None) ->
         **settings.model_dump(include={"lora_rank", "head", "window"}),
     )
     return config, tokenizer
+
+
+def _reading_tick_boxes(tokenizer: Tokenizer) -> Tokenizer:
+    """BERT's vocabulary has no tick boxes, so a ticked one and an empty one would be the same unknown token."""
+    steps = [normalizers.Replace(Regex(boxes), typed) for boxes, typed in (("[☑☒■]", "[x]"), ("[☐□]", "[ ]"))]
+    steps.append(normalizers.Replace(Regex("[✓✔]"), "x"))
+    tokenizer.normalizer = normalizers.Sequence([*steps, *filter(None, [tokenizer.normalizer])])
+    return tokenizer
 
 
 def _word_tokenizer(texts: Sequence[str]) -> Tokenizer:

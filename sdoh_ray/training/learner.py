@@ -16,6 +16,7 @@ class Learner(nn.Module):
     """A model in training."""
 
     title: str
+    output_layer: str | None = None  # the name of the layer that gives its logits
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
         """A loss per example, and its logits if the model has any."""

@@ -62,6 +62,7 @@ class LlmLearner(Learner):
         self.peft = get_peft_model(model, self.lora)
         if self.has_head:
             self.head = nn.Linear(model.config.hidden_size, len(self.config.labels.outputs))
+            self.output_layer = "head"
             nn.init.zeros_(self.head.weight)
             nn.init.constant_(self.head.bias, -2)
 

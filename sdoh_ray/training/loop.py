@@ -15,7 +15,9 @@ from torch import Tensor, distributed
 
 from sdoh_ray.data.labelled import Example, category_matrix
 from sdoh_ray.errors import UserError
-from sdoh_ray.evaluation.metrics import RARE, f1_by_column
+from sdoh_ray.evaluation.metrics import f1_by_column
+from sdoh_ray.models.windows import sigmoid
+from sdoh_ray.training.decisions import best_temperature, best_threshold
 from sdoh_ray.training.encoder import EncoderLearner
 from sdoh_ray.training.engines import Engine, rank_and_workers
 from sdoh_ray.training.job import Job
@@ -31,6 +33,7 @@ class State:
     history: list[dict[str, Any]] = field(default_factory=list)  # a row per epoch
     best_epoch: int = 0
     thresholds: list[float] = field(default_factory=list)  # of the best epoch
+    temperature: float = 1.0  # that its logits are divided by
 
 
 def fit(
@@ -67,7 +70,12 @@ def fit(
             engine.step(losses[: len(own)].sum() * workers / len(batch))
             state.step += 1
             if state.step % per_epoch == 0 and _validate(engine, job, state):
-                best = engine.weights()
+                best = {
+                    name: tensor / state.temperature
+                    if name.rpartition(".")[0] == engine.learner.output_layer
+                    else tensor
+                    for name, tensor in engine.weights().items()
+                }
             on_step(state)
             is_due = state.step < state.steps and time.monotonic() - saved_at >= settings.checkpoint_seconds
             if on_checkpoint and _gather(is_due)[0]:
@@ -104,7 +112,7 @@ def _validate(engine: Engine, job: Job, state: State) -> bool:
     rank, workers = rank_and_workers()
     engine.learner.eval()
     seen: list[Example] = []
-    loss, scores = 0.0, []
+    loss, rows = 0.0, []
     for batch in _chunks(sorted(job.split.validation, key=lambda e: len(e.text)), job.settings.batch_size):
         own = batch[rank::workers]
         with torch.no_grad():
@@ -112,34 +120,27 @@ def _validate(engine: Engine, job: Job, state: State) -> bool:
         seen += own
         loss += losses[: len(own)].sum().item()
         if logits is not None:
-            scores += logits[: len(own), : len(job.labels.categories)].float().sigmoid().tolist()
-    all_seen, all_losses, all_scores = zip(*_gather((seen, loss, scores)), strict=True)
+            rows += logits[: len(own), : len(job.labels.categories)].float().tolist()
+    all_seen, all_losses, all_logits = zip(*_gather((seen, loss, rows)), strict=True)
 
     epoch = {"epoch": len(state.history) + 1, "validation_loss": sum(all_losses) / len(job.split.validation)}
     if not np.isfinite(epoch["validation_loss"]):
         raise UserError("Training diverged. Try a lower rate, as in --set learning_rate=1e-5.")
-    thresholds = [0.5] * len(job.labels.categories)
-    if any(all_scores):
+    thresholds, temperature = [0.5] * len(job.labels.categories), 1.0
+    if any(all_logits):
         truth = category_matrix([example for part in all_seen for example in part], job.labels)
-        given = np.array([row for part in all_scores for row in part])
+        given = np.array([row for part in all_logits for row in part])
+        temperature = best_temperature(truth, given) if engine.learner.output_layer else 1.0
+        given = sigmoid(given / temperature)
         present = truth.any(axis=0)
         epoch["macro_f1"] = float(f1_by_column(truth, given >= 0.5)[present].sum() / max(present.sum(), 1))
-        thresholds = list(map(_best_threshold, truth.T, given.T))
+        thresholds = list(map(best_threshold, truth.T, given.T))
     state.history.append(epoch)
     by_f1 = job.settings.keep_best == "f1"
     is_best = epoch is max(state.history, key=lambda e: (by_f1 * e.get("macro_f1", 0), -e["validation_loss"]))
     if is_best:
-        state.best_epoch, state.thresholds = len(state.history), thresholds
+        state.best_epoch, state.thresholds, state.temperature = len(state.history), thresholds, temperature
     return is_best
-
-
-def _best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The threshold with the best F1. Leaving 0.5 must gain more than a sentence or two could by chance."""
-    if truth.sum() < RARE:
-        return 0.5
-    grid = np.arange(0.15, 0.86, 0.05).round(2)
-    f1 = f1_by_column(np.broadcast_to(truth, (len(grid), len(truth))), scores >= grid[:, None], axis=1)
-    return float(grid[np.argmax(f1 - np.abs(grid - 0.5) * 0.5 / np.sqrt(truth.sum()))])
 
 
 def _checkpoint(engine: Engine, state: State, best: dict[str, Tensor], keep: Callable[[Path], None]) -> None:

@@ -61,7 +61,7 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
     random = np.random.default_rng(0)
     tokenizer, embeddings = _pretrained_pieces(stages)
     pieces, offsets = word_pieces(sentences, tokenizer)
-    rows = [row[:LONGEST] for row in np.split(pieces, offsets[1:-1])]
+    rows = [row[:LONGEST].tolist() for row in np.split(pieces, offsets[1:-1])]
 
     # A near miss shows where findings lie, so the labeller's doubts are magnified.
     wanted = torch.sigmoid((torch.from_numpy(scores).float().logit(1e-6) + 3) / 1.5)
@@ -73,8 +73,7 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, total_steps=steps, pct_start=0.1)
     for batch in random.choice(len(rows), (steps, BATCH), p=weights / weights.sum()):
         others, joined = random.choice(len(rows), BATCH), random.random(BATCH) < JOINED
-        pairs = zip(batch, others, joined, strict=True)
-        ids, mask = pad([np.concatenate([rows[i], rows[j]]) if both else rows[i] for i, j, both in pairs])
+        ids, mask = pad([rows[i] + rows[j] * both for i, j, both in zip(batch, others, joined.tolist(), strict=True)])
         target = torch.maximum(wanted[batch], wanted[others] * torch.from_numpy(joined)[:, None])
         mask &= random.random(mask.shape) >= PIECE_DROPOUT
         logits = network(torch.from_numpy(ids[mask]), torch.from_numpy(mask).nonzero()[:, 0].contiguous(), BATCH)
