@@ -1,5 +1,7 @@
 """PyTorch and Transformers as every stage wants them: quiet, and in bf16 where that is fast."""
 
+import os
+
 import torch
 import transformers
 
@@ -9,6 +11,10 @@ transformers.logging.disable_progress_bar()
 # On an H100, PyTorch prefers cuDNN's attention, which builds a plan for each new shape. Few of our batches share one.
 torch.backends.cuda.enable_cudnn_sdp(False)
 torch.backends.cudnn.allow_tf32 = False  # or fp32 convolutions keep only ten bits
+
+# On a CPU, oneDNN keeps buffers for each of the last 1,024 shapes, which adds gigabytes to a long run and no speed.
+os.environ.setdefault("LRU_CACHE_CAPACITY", "64")
+os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "64")
 
 
 def best_device() -> torch.device:
