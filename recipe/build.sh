@@ -6,8 +6,7 @@ here=$(dirname "$0")
 work=$2
 
 python "$here/prepare.py" "$1" "$work"
-sdoh train "$work/note_sentences.csv" "$work/written_sentences.csv" -o "$work/first"
-sdoh train "$work/second_round.csv" -o "$work/labeller" --set start_from="$work/first" \
-  --set epochs=1 --set learning_rate=2e-4 --set about="$(cat "$here/about.md")"
+sdoh train "$work/training.csv" --splits "$work/splits" -o "$work/labeller" \
+  --set epochs=1 --set batch_size=48 --set transformer_dropout=true --set about="$(cat "$here/about.md")"
 sdoh cascade --labeller "$work/labeller" --notes "$work/train_notes.parquet" -o "$work/starter"
 rm -r "$work/starter/labeller/splits"

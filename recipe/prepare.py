@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from vary import vary
+from vary import is_clause, vary
 
 from sdoh_ray.data.files import find_sources
 from sdoh_ray.data.labelled import UNSURE, read_examples
@@ -22,7 +22,9 @@ from sdoh_ray.sentences import split
 
 HERE = Path(__file__).parent
 WRITTEN = HERE.parent / "sdoh_ray" / "written"
-UNREAD_NEGATIVES = 4000
+UNREAD_NEGATIVES = 30_000
+PASSES = 3
+VALIDATION = 1500
 
 Row = tuple[str, str, str | None]  # note_id, sentence, tags; None where no label touches the sentence
 
@@ -55,6 +57,29 @@ def sentences(notes: dict[str, str], *label_files: str) -> Iterator[Row]:
             yield note_id, " ".join(text[start:end].split()), ",".join(sorted(tags)) if touching else None
 
 
+def passes(labelled: list[Row], unread: list[Row], chance: random.Random) -> Iterator[Row]:
+    """The labelled rows several times over, varied anew each time, and unread sentences as negatives."""
+    pool = chance.sample(unread, len(labelled) // 2) + [row for row in labelled if row[2]]
+    clauses = [(text, tags or "") for _, text, tags in pool if is_clause(text)]
+    yield from chance.sample(unread, UNREAD_NEGATIVES)
+    for number in range(PASSES):
+        for note_id, text, tags in labelled:
+            yield note_id, *(vary(text, tags, clauses, chance) if number else (text, tags))
+
+
+def write_training(work: Path, labelled: list[Row], unread: list[Row]) -> None:
+    """The validation rows are set aside first, so that no variant of one is trained on."""
+    chance = random.Random(0)
+    chance.shuffle(labelled)
+    rest = labelled[VALIDATION:]
+    real = [row for row in rest if row[0] and row[2]]  # the notes' tagged sentences are few, and count twice
+    rows = labelled[:VALIDATION] + list(passes(rest + real, unread, chance))
+    write(work / "training.csv", rows)
+    (work / "splits").mkdir(exist_ok=True)
+    for part, numbers in (("validation", range(VALIDATION)), ("train", range(VALIDATION, len(rows))), ("test", ())):
+        (work / "splits" / f"{part}.txt").write_text("".join(f"{number}\n" for number in numbers))
+
+
 def write(path: Path, rows: Iterable[Row]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("note_id", "text", "tags"), *rows])
@@ -69,17 +94,12 @@ def main(folder: Path, work: Path) -> None:
         pq.write_table(pa.table({"note_id": list(part), "text": list(part.values())}), work / f"{name}_notes.parquet")
 
     rows = list(sentences(train, "note_labels.csv", "mined_labels.csv"))
-    read = [row for row in rows if row[2] is not None]
-    unread = random.Random(0).sample([row for row in rows if row[2] is None], UNREAD_NEGATIVES)
-    write(work / "note_sentences.csv", read + unread)
+    read, unread = [row for row in rows if row[2] not in (None, UNSURE)], [row for row in rows if row[2] is None]
     # Guevara's 480 sentences all have tags. Experiments join these to them, as the paper joins MIMIC's.
-    write(work / "untagged.csv", unread[:480])
-    chance, (written, _) = random.Random(0), read_examples([str(WRITTEN)])
-    varied = [("", vary(e.text, chance), ",".join(e.tags)) for e in written]
-    write(work / "written_sentences.csv", varied)
-    # A second round teaches bare statements, among a sample of the rest so that nothing is unlearned.
-    short = [("", e.text, ",".join(e.tags)) for e in read_examples([str(HERE / "short_sentences.csv")])[0]]
-    write(work / "second_round.csv", short * 3 + chance.sample(read + unread + varied, 4500))
+    negatives = random.Random(0).sample(unread, 4000)
+    write(work / "untagged.csv", negatives[:480])
+    write(work / "note_sentences.csv", read + negatives)
+    write_training(work, read + [("", e.text, ",".join(e.tags)) for e in read_examples([str(WRITTEN)])[0]], unread)
     write(work / "real_test.csv", sentences(test, "test_labels.csv"))
     write(
         work / "written_test.csv",
