@@ -7,6 +7,7 @@ WORK is the folder that recipe/prepare.py wrote. GUEVARA_FOLDER holds the synthe
 
 import sys
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +48,18 @@ def main(work: Path, guevara: Path, name: str = "starter") -> None:
         row(tag, *(f1(result["attributes"]["labels"][tag]) for result in results[:2]))
     five = [scores["f1"] for label, scores in results[2]["labels"].items() if label not in ("parent", "no SDoH")]
     print(f"Guevara's 480 without parent: macro-F1 {np.mean(five):.3f}. SHADR: {shadr['flips']}")
+
+    row("findings that score", "count", "mean score", "right")
+    examples = data["real notes"][0] + data["written notes"][0]
+    scored = {
+        (i, found.category): (found.score, any(tag.startswith(found.category) for tag in examples[i].tags))
+        for i, own in enumerate(model.classify(example.text for example in examples))
+        for found in own
+    }
+    score, right = np.array(list(scored.values())).T
+    for low, high in pairwise((0, 0.9, 0.99, 1)):
+        within = (score > low) & (score <= high)
+        row(f"up to {high}", within.sum(), f"{score[within].mean():.3f}", f"{right[within].mean():.3f}")
 
     for title in ("real notes", "written notes"):
         texts = [example.text for example in data[title][0]]

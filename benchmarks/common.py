@@ -1,10 +1,12 @@
 """What the benchmarks share."""
 
 import os
+import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -38,3 +40,21 @@ def note_sentences(notes: Path) -> list[str]:
 
 def row(*cells: object) -> None:
     print("|", " | ".join(f"{cell:,.1f}" if isinstance(cell, float) else str(cell) for cell in cells), "|", flush=True)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@contextmanager
+def served(model: str) -> Iterator[str]:
+    port = free_port()
+    command = [*SDOH, "serve", "--model", model, "--port", str(port), "--address", "local"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"SDOH_API_KEY": ""}) as server:
+        try:
+            if not server.stdout.readline():
+                sys.exit("sdoh serve did not start.")
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.terminate()

@@ -1,4 +1,4 @@
-"""The rate and peak memory of `sdoh score` on a large run beside a small one, and on CSV beside Parquet.
+"""The rate and peak memory of `sdoh score` on a large run beside a small one, on CSV, and without Ray.
 
     python benchmarks/scale.py NOTES.parquet [MODEL] [SENTENCES]
 
@@ -7,20 +7,28 @@ The input is copies of the notes, with a different number put into every sentenc
 
 import csv
 import json
+import multiprocessing
+import os
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count, cycle
+from functools import cache, partial
+from itertools import count, cycle, islice
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
-from common import SDOH, note_texts, row
+from common import CORES, SDOH, note_texts, row, seconds
 
+import sdoh_ray
+from sdoh_ray.batch.steps import Scorer
+from sdoh_ray.data.files import find_sources
+from sdoh_ray.data.notes import Reading, read_notes
 from sdoh_ray.sentences import split
 
 
@@ -47,6 +55,28 @@ def measure(name: str, notes: Path, model: str) -> None:
     print(run["stages"], run["audit"], run["seconds"], file=sys.stderr)
 
 
+@cache
+def scorer(model: str) -> Scorer:
+    return Scorer(partial(sdoh_ray.load, model))
+
+
+def score_block(model: str, notes: pa.Table) -> pa.Table:
+    return scorer(model)(notes)
+
+
+def measure_without_ray(notes: Path, model: str) -> None:
+    """The same steps on the same blocks, in a warm process per core. Nothing is written."""
+    blocks = partial(read_notes, find_sources([str(notes)]), Reading())
+    with patch.dict(os.environ, OMP_NUM_THREADS="1"):
+        pool = multiprocessing.get_context("spawn").Pool(CORES, scorer, [model])
+    with pool:
+        pool.map(partial(score_block, model), list(islice(blocks(), CORES)), chunksize=1)
+        scored: list[pa.Table] = []
+        elapsed = seconds(lambda: scored.extend(pool.imap_unordered(partial(score_block, model), blocks())))
+    sentences = sum(pa.concat_tables(scored)["sentences"].to_pylist())
+    row("Parquet, in plain processes", f"{sentences:,}", sentences / elapsed, "")
+
+
 def main(work: Path, notes: str, model: str = "starter", count: str = "5000000") -> None:
     texts, sentences = note_texts(Path(notes)), int(count)
     for name, size in (("small", sentences // 10), ("large", sentences)):
@@ -54,6 +84,7 @@ def main(work: Path, notes: str, model: str = "starter", count: str = "5000000")
     with (work / "small.csv").open("w", newline="", encoding="utf-8") as file:
         csv.writer(file).writerows([("note_id", "text"), *(note.values() for note in altered(texts, sentences // 10))])
     row("input", "sentences", "sentences a second", "peak GiB")
+    measure_without_ray(work / "small.parquet", model)
     for name, file in (("Parquet", "small.parquet"), ("one CSV", "small.csv"), ("Parquet", "large.parquet")):
         measure(name, work / file, model)
 

@@ -6,11 +6,8 @@ python benchmarks/serving.py NOTES [--model M] [--seconds 15]
 import argparse
 import asyncio
 import json
-import os
 import random
-import socket
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -23,6 +20,7 @@ import aiohttp
 import numpy as np
 import psutil
 import pyarrow as pa
+from common import SDOH, free_port, served
 
 from sdoh_ray import load
 from sdoh_ray.cascade import Tally, findings_by_note
@@ -33,7 +31,6 @@ from sdoh_ray.models.hub import Pretrained
 from sdoh_ray.ray_cluster import connect
 from sdoh_ray.sentences import sentence_table
 
-SDOH = [sys.executable, "-m", "sdoh_ray"]
 LARGE_NOTES = 500
 
 
@@ -74,24 +71,6 @@ def measure(url: str, batches: list[list[str]], clients: int, seconds: float) ->
 
     rates = asyncio.run(run())
     return Result(*rates, *np.percentile(latencies, [50, 99]), len(latencies))
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
-@contextmanager
-def ours(model: str) -> Iterator[str]:
-    port = free_port()
-    command = [*SDOH, "serve", "--model", model, "--port", str(port), "--address", "local"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, env=os.environ | {"SDOH_API_KEY": ""}) as server:
-        try:
-            if not server.stdout.readline():
-                sys.exit("sdoh serve did not start.")
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            server.terminate()
 
 
 @contextmanager
@@ -179,7 +158,7 @@ def main() -> None:
         results[name, unit, clients] = measure(url, batches, clients, seconds)
         return results[name, unit, clients]
 
-    with ours(options.model) as url:
+    with served(options.model) as url:
         score = f"{url}/v1/score"
         measure(score, notes, cores, seconds / 10)  # to warm up
         run("sdoh", f"{url}/v1/classify", "sentence", sentences, 1, seconds / 3)
