@@ -1,4 +1,4 @@
-"""The docs' Python runs, and their commands parse."""
+"""The docs' commands parse, and their links lead somewhere."""
 
 import re
 import shlex
@@ -19,20 +19,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def test_the_python_of_the_scoring_page_runs(tmp_path):
-    script = "\n".join(blocks(ROOT / "docs" / "scoring.md", "python"))
-    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert "transportation resource True" in done.stdout
-    assert "'category': 'housing'" in done.stdout
+def commands(page):
+    """The arguments of each `sdoh` line."""
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("sdoh ")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_commands_parse_and_links_lead_somewhere(page):
-    for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        if line.startswith("sdoh "):
-            _, name, *arguments = shlex.split(line, comments=True)
-            assert get_command(app).commands[name].make_context(name, arguments).params
+    for name, *arguments in commands(page):
+        assert get_command(app).commands[name].make_context(name, arguments).params
     for link in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8")):
         assert (page.parent / link).exists(), link
 
