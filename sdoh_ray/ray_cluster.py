@@ -87,13 +87,18 @@ def _start_private() -> None:
 
 def _join(address: str) -> None:
     import ray
+    from ray._private.services import find_node_ids
 
     try:
+        if "://" in address:  # the jobs API, or Ray Client, under which Ray Data does not run
+            raise ValueError("it is not a head's HOST:6379")
+        if not find_node_ids():  # Ray would wait a minute for one
+            raise ValueError("no Ray node runs on this machine")
         ray.init(address, log_to_driver=False)
     except (ConnectionError, ValueError, ray.exceptions.AuthenticationError) as error:
         raise UserError(
-            f"Cannot join the Ray cluster at {address} ({first_line(error)}). Give its head's HOST:6379 "
-            "and set RAY_AUTH_TOKEN, or submit the command as a job."
+            f"Cannot join the Ray cluster at {address} ({first_line(error)}). Run this on one of its nodes, "
+            "with RAY_AUTH_TOKEN set, or submit it with `ray job submit`."
         ) from None
 
 
@@ -143,16 +148,12 @@ class Capacity:
     @classmethod
     def of_cluster(cls) -> "Capacity":
         import ray
-        from ray._private.state import state
+
+        from sdoh_ray.node_groups import possible_nodes
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        config = state.get_cluster_config()
-        possible = [
-            dict(group.resources)
-            for group in (config.node_group_configs if config else [])
-            for _ in range(group.max_count if group.max_count >= 0 else 10_000)
-        ]
-        return cls(nodes, possible or nodes)
+        on_head = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})
+        return cls(nodes, nodes if is_private() else ray.get(on_head(possible_nodes).remote()) or nodes)
 
     def now(self, resource: str) -> float:
         return sum(node.get(resource, 0) for node in self.nodes)
@@ -177,12 +178,15 @@ class Capacity:
         ask = ray.remote(num_cpus=0, num_gpus=0.001, max_calls=1)(_gpu_bytes)
         return min(ray.get([ask.options(resources={kind: 0.001} if kind else None).remote() for kind in kinds]))
 
+    def holds(self, resource: str, each: float) -> int:
+        """How many workers of one size fit, when the cluster is at its largest."""
+        return int(max(sum(node.get(resource, 0) // each for node in nodes) for nodes in (self.nodes, self.possible)))
+
     def check(self, count: int, resource: str, each: float, what: str) -> None:
         """Stop now if Ray would wait for ever to place `count` workers."""
-        fits = max(sum(node.get(resource, 0) // each for node in nodes) for nodes in (self.nodes, self.possible))
-        if fits < count:
+        if (fits := self.holds(resource, each)) < count:
             raise UserError(
-                f"This needs {count} {what} of {each:g} {resource} each, and the cluster can hold {fits:g}. "
+                f"This needs {count} {what} of {each:g} {resource} each, and the cluster can hold {fits}. "
                 "Ask for fewer, or add nodes."
             )
 
@@ -197,12 +201,15 @@ def check_visible(uri: str, what: str) -> None:
     exists = ray.remote(num_cpus=0)(_exists)
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
-    answers = ray.get([exists.options(scheduling_strategy=place).remote(uri) for place in places])
-    for node, answer in zip(nodes, answers, strict=True):
+    answers = [exists.options(scheduling_strategy=place).remote(uri) for place in places]
+    if not nodes:  # this starts a first worker, to stand for the others
+        Capacity.of_cluster().check(1, "CPU", 1, "worker")
+        answers = [exists.options(num_cpus=1).remote(uri)]
+    for address, answer in ray.get(answers):
         if not answer:
             raise UserError(
-                f"The node {node['NodeManagerAddress']} cannot see {what} {uri}. "
-                "Put it on an object store or on a mount that every node has."
+                f"The node {address} cannot see {what} {uri}. Put it on a mount that every node has, "
+                "or on an object store that every node has credentials for."
             )
 
 
@@ -212,10 +219,12 @@ def _gpu_bytes() -> int:
     return torch.cuda.get_device_properties(0).total_memory
 
 
-def _exists(uri: str) -> bool:
+def _exists(uri: str) -> tuple[str, bool]:
+    import ray
+
     from sdoh_ray.storage import locate
 
     try:
-        return locate(uri).exists()
-    except Exception:  # each store has its own errors for missing credentials
-        return False
+        return ray.util.get_node_ip_address(), locate(uri).exists()
+    except (UserError, OSError):
+        return ray.util.get_node_ip_address(), False

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from upath import UPath
@@ -20,7 +20,15 @@ def locate(place: str | os.PathLike | UPath) -> UPath:
         path.fs  # noqa: B018 (imports the store's client)
     except (ImportError, ValueError) as error:
         raise UserError(f"Cannot open {place}: {first_line(error)}.") from None
-    return UPath(Path(path.path).expanduser().resolve()) if is_local(path) else path
+    if is_local(path):
+        return UPath(Path(path.path).expanduser().resolve())
+    path = UPath(path, use_listings_cache=False)  # other nodes write there too
+    try:
+        with suppress(FileNotFoundError):
+            path.fs.info(path.path)
+    except Exception as error:  # each store has its own
+        raise UserError(f"Cannot reach {place} ({first_line(error)}). Check the address and credentials.") from None
+    return path
 
 
 def is_local(path: UPath) -> bool:
@@ -45,15 +53,34 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
     return folder
 
 
+def check_lasting(folder: UPath) -> None:
+    """A Ray job runs in a copy of its working folder, so a relative output would be deleted with that."""
+    if "/runtime_resources/working_dir_files/" in str(folder):
+        raise UserError("Ray deletes a job's working folder. Give -o a URL, or an absolute path on a shared mount.")
+
+
+def files_below(folder: UPath) -> list[str]:
+    """Those with any content. Stores show an empty folder as an empty file."""
+    try:
+        return [name for name, info in folder.fs.find(folder.path, detail=True).items() if info["size"]]
+    except FileNotFoundError:  # a missing folder is merely empty
+        raise UserError(f"There is no bucket for {folder}. Check its name, or create it.") from None
+
+
 def check_vacant(folder: UPath) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    check_lasting(folder)
+    if is_local(folder):
+        is_taken = folder.exists() and (not folder.is_dir() or any(folder.iterdir()))
+    else:
+        is_taken = bool(files_below(folder))
+    if is_taken:
         raise UserError(f"{folder} already holds something. Give -o a new or empty folder.")
 
 
 def write_whole(path: UPath, content: bytes, exclusive: bool = False) -> None:
     """Write a file so that a reader finds all of it or none, even after a kill."""
     if not is_local(path):
-        path.fs.pipe_file(path.path, content, mode="create" if exclusive else "overwrite")  # uploads are atomic
+        _upload(path, content, exclusive)
         return
     if exclusive and path.exists():
         raise FileExistsError(path)
@@ -64,6 +91,18 @@ def write_whole(path: UPath, content: bytes, exclusive: bool = False) -> None:
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path.path)
+
+
+def _upload(path: UPath, content: bytes, exclusive: bool) -> None:
+    try:
+        path.fs.pipe_file(path.path, content, mode="create" if exclusive else "overwrite")  # uploads are atomic
+    except (FileNotFoundError, PermissionError) as error:
+        raise UserError(f"Cannot write {path} ({first_line(error)}). Check the bucket and credentials.") from None
+    except OSError:  # stores differ in how they say that it exists
+        if not (exclusive and path.exists()):
+            raise
+        if path.read_bytes() != content:  # else it is ours, from an attempt whose answer was lost
+            raise FileExistsError(path) from None
 
 
 @contextmanager

@@ -15,14 +15,15 @@ import ray
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
 
-from sdoh_ray.batch.placement import Pool, ShippedModel
+from sdoh_ray.batch.placement import SLIVER, Pool, ShippedModel
+from sdoh_ray.batch.stall import watched
 from sdoh_ray.batch.steps import Scorer, flatten
 from sdoh_ray.cascade import Cascade
 from sdoh_ray.data.files import Source, column_key
 from sdoh_ray.data.notes import BLOCK_CHARACTERS, NOTES, Reading, as_note, read_notes
 from sdoh_ray.errors import UserError
 from sdoh_ray.loading import load
-from sdoh_ray.ray_cluster import Capacity, quieten
+from sdoh_ray.ray_cluster import Capacity, is_private, quieten
 
 _TASK_BYTES = 16 * 2**20  # small files share a read task, up to this much
 _TASK_FILES = 2000
@@ -45,13 +46,18 @@ def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter"
 
 def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Generator[pa.Table]:
     """Stream the scored blocks of files to the driver, in bounded memory."""
-    blocks = quieten(ray.data.read_datasource(files, num_cpus=0.25, override_num_blocks=len(files.groups())))
+    cores, tasks = int(Capacity.of_cluster().most("CPU")), len(files.groups())
+    # Readers book next to nothing, so that they still fit when a lost node's actors have moved in.
+    readers = ray.data.TaskPoolStrategy(size=min(tasks, max(4, cores // 8)))
+    blocks = quieten(ray.data.read_datasource(files, num_cpus=SLIVER, compute=readers, override_num_blocks=tasks))
     blocks.context.target_max_block_size = blocks.context.target_min_block_size = 1  # pass each row on at once
     options = blocks.context.execution_options
-    queued = int(Capacity.of_cluster().most("CPU") * 16 * BLOCK_CHARACTERS)
-    options.resource_limits = options.resource_limits.copy(object_store_memory=queued)
+    options.resource_limits = options.resource_limits.copy(object_store_memory=cores * 16 * BLOCK_CHARACTERS)
     scored = score_blocks(blocks, model, files.reading.sentences, actors)
-    yield from map(_unpack, scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0))
+    tables = (
+        _unpack(rows) for rows in scored.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+    )
+    return tables if is_private() else watched(scored, tables)
 
 
 def score_blocks(blocks: Dataset, model: Cascade, whole: bool = False, actors: int | None = None) -> Dataset:
@@ -75,7 +81,10 @@ def score_blocks(blocks: Dataset, model: Cascade, whole: bool = False, actors: i
 
 class BlockScorer(Scorer):
     def __call__(self, blocks: pa.Table) -> pa.Table:
-        return _pack(super().__call__(_unpack(blocks)))
+        notes = super().__call__(_unpack(blocks))
+        # Text that was set to null is still in the column's buffer, and would travel on with it.
+        text = pa.array(notes["text"].to_pylist(), notes["text"].type)
+        return _pack(notes.set_column(notes.column_names.index("text"), "text", text))
 
 
 @dataclass

@@ -21,7 +21,7 @@ from upath import UPath
 from sdoh_ray.batch import steps
 from sdoh_ray.cascade import Tally
 from sdoh_ray.errors import UserError
-from sdoh_ray.storage import is_local, write_whole
+from sdoh_ray.storage import check_lasting, files_below, is_local, write_whole
 
 FORMAT_VERSION = 1
 TABLES = ("findings", "notes", "rejected", "negatives")
@@ -39,8 +39,9 @@ class Output:
     @contextmanager
     def open(cls, folder: UPath) -> Iterator["Output"]:
         """Take a new folder, or one that holds an earlier run."""
+        check_lasting(folder)
         state = folder / _STATE
-        if folder.exists() and (not folder.is_dir() or not _is_ours(folder)):
+        if not _is_ours(folder):
             raise UserError(f"{folder} holds something other than a scoring run. Give -o a new or empty folder.")
         with ExitStack() as stack:
             if is_local(folder):
@@ -174,7 +175,11 @@ def without_text(table: pa.Table) -> pa.Table:
 
 
 def _is_ours(folder: UPath) -> bool:
-    """Empty, or begun by a run."""
+    """New, empty, or begun by a run."""
+    if not is_local(folder):
+        return (folder / _STATE / f"{0:08}.json").exists() or not files_below(folder)
+    if not folder.is_dir():
+        return not folder.exists()
     names = {path.name for path in folder.iterdir()} - {".DS_Store", "lost+found"}
     if names == {_STATE} and (folder / _STATE).is_dir():
         return all(path.name.startswith((".lock", ".0", "00000")) for path in (folder / _STATE).iterdir())

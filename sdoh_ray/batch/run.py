@@ -4,7 +4,7 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -15,6 +15,7 @@ from upath import UPath
 
 from sdoh_ray.batch import audit, steps
 from sdoh_ray.batch.output import FORMAT_VERSION, Output, check_version, read_summary
+from sdoh_ray.batch.stall import StalledError
 from sdoh_ray.cascade import Cascade, Tally
 from sdoh_ray.data.files import Source, find_sources
 from sdoh_ray.data.notes import BLOCK_CHARACTERS, Reading, check_columns, read_notes
@@ -42,29 +43,32 @@ def score(
     sources = [source for source in find_sources(inputs) if not source.uri.startswith(f"{folder}/")]
     if not sources:
         raise UserError(f"The input lies inside the output folder {output}. Give -o another folder.")
-    with ThreadPoolExecutor(8) as threads:
-        digests = dict(zip((source.uri for source in sources), threads.map(_digest, sources), strict=True))
-        list(threads.map(lambda source: check_columns(source, reading), sources))
-    options = asdict(reading) | {"keep_text": keep_text}
-    plan = {
-        "format_version": FORMAT_VERSION,
-        "model": model.fingerprint,
-        "options": options,
-        "sources": digests,
-    }
+    is_joined = cluster_address(address) not in (None, "local")
+    if is_joined:  # a worker's warnings are not shown
+        _inspect([source for source in sources if not source.size], reading)
 
-    with Output.open(folder) as out:
+    with connect(address) if is_joined else nullcontext(), ExitStack() as stack:
+        plan = {
+            "format_version": FORMAT_VERSION,
+            "model": model.fingerprint,
+            "options": asdict(reading) | {"keep_text": keep_text},
+            "sources": (_inspect_on_workers if is_joined else _inspect)(sources, reading),
+        }
+        out = stack.enter_context(Output.open(folder))
         if out.plan:
             _check_continues(out.plan, plan, folder)
             if out.is_finished and out.plan == plan:
                 return read_summary(folder)
-        finished, done = out.progress()
-        sources = [source for source in sources if source.uri not in finished]
         model.prepare()
-        with _scored_blocks(sources, model, reading, done, address, actors) as blocks:
-            out.begin(plan)
-            working_from = _write(blocks, out, keep_text, on_block) or time.perf_counter()
-            seconds = {"startup": working_from - started, "scoring": time.perf_counter() - working_from}
+        seconds = None
+        while not seconds:
+            finished, done = out.progress()
+            sources = [source for source in sources if source.uri not in finished]
+            with suppress(StalledError), _scored_blocks(sources, model, reading, done, address, actors) as blocks:
+                out.begin(plan)
+                working_from = _write(blocks, out, keep_text, on_block) or time.perf_counter()
+                seconds = {"startup": working_from - started, "scoring": time.perf_counter() - working_from}
+            actors = None  # after a stall, the cluster may not hold as many
         summary = _summary(out.tally, model, seconds, keep_text)
         out.finish(summary)
         return summary
@@ -88,8 +92,6 @@ def _scored_blocks(
     with connect(address):
         from sdoh_ray.batch.dataset import NoteFiles, score_files
 
-        for source in {source.uri.rpartition("/")[0]: source for source in sources[:: 1 + len(sources) // 8]}.values():
-            check_visible(source.uri, "the input")
         # A small run needs small blocks, or most actors would idle while the last few finish.
         share = characters // (8 * (actors or max(1, int(Capacity.of_cluster().now("CPU")))))
         files = NoteFiles(sources, reading, min(block, max(share, block // 8)), done)
@@ -126,6 +128,25 @@ def _check_continues(earlier: dict[str, Any], plan: dict[str, Any], folder: UPat
         changes.append(f"it was scored with another model ({earlier['model']})")
     if changes:
         raise UserError(f"Cannot add to {folder}: {changes[-1]}. Give -o a new folder.")
+
+
+def _inspect(sources: Sequence[Source], reading: Reading) -> dict[str, str]:
+    """Check the files' columns, and return their digests."""
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(lambda source: check_columns(source, reading), sources))
+        return dict(zip((source.uri for source in sources), threads.map(_digest, sources), strict=True))
+
+
+def _inspect_on_workers(sources: Sequence[Source], reading: Reading) -> dict[str, str]:
+    """Inspecting reads much of each file, and that must not pass through the driver."""
+    import ray
+
+    for source in {source.uri.rpartition("/")[0]: source for source in sources[:: 1 + len(sources) // 8]}.values():
+        check_visible(source.uri, "the input")
+    inspect = ray.remote(num_cpus=0.25, scheduling_strategy="SPREAD")(_inspect)
+    nodes = max(1, sum("CPU" in node for node in Capacity.of_cluster().nodes))
+    parts = ray.get([inspect.remote(sources[first::nodes], reading) for first in range(nodes)])
+    return dict(sorted(item for part in parts for item in part.items()))
 
 
 def _digest(source: Source) -> str:

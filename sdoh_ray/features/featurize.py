@@ -14,7 +14,7 @@ from sdoh_ray.features.cache import KEY, Cache, hashes
 from sdoh_ray.features.extractor import Extractor, Resource
 from sdoh_ray.models.encoder import FeatureConfig, FeatureSpan
 from sdoh_ray.ray_cluster import Capacity, check_visible, connect, quieten
-from sdoh_ray.storage import cache_home
+from sdoh_ray.storage import cache_home, check_lasting
 
 _BLOCK = 256
 _MEMORY_PER_BYTE = 4  # allowed for each byte of a resource on disk: a MedCAT pack can take gigabytes
@@ -61,6 +61,7 @@ def featurize(
         computed[key] = 0
         if missing:
             with connect():
+                check_lasting(home)
                 for part in _on_actors(extractors[key], missing):
                     cache.add(part)
                     computed[key] += len(part)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,7 @@ from sdoh_ray.training.prompted import write_untrained
 from sdoh_ray.training.settings import LlmSettings, Settings
 
 if TYPE_CHECKING:
-    from sdoh_ray.training.ray_train import Workers
+    from sdoh_ray.training.ray_train import Supplies, Workers
 
 FORMAT_VERSION = 1
 _MANIFEST = "experiment.json"
@@ -89,16 +89,18 @@ class Experiment:
             raise UserError(f"{self.folder} holds a run with other {changed[0]}. Give -o a new folder.")
 
     def _train_all(self, jobs: dict[UPath, Job], total: int) -> None:
-        from sdoh_ray.training.ray_train import Workers, claim_storage
+        from sdoh_ray.training.ray_train import Supplies, Workers, claim_storage
 
         workers = Workers.fitting(self.settings, self.workers, len(jobs))
         done = total - len(jobs)
-        self.show(workers.plan(next(iter(jobs.values()))) or f"{done} of {total} runs done", done, total)
+        first = next(iter(jobs.values()))  # they all have its base model
+        self.show(workers.plan(first) or f"{done} of {total} runs done", done, total)
         storage = self.folder / "checkpoints"
         claim_storage(storage)
+        run = partial(_train_and_test, Supplies(first), workers, _gpus_to_test(first, workers), storage)
         threads = ThreadPoolExecutor(workers.at_once)
         try:
-            runs = [threads.submit(_train_and_test, job, workers, storage, path) for path, job in jobs.items()]
+            runs = [threads.submit(run, job, path) for path, job in jobs.items()]
             for count, finished in enumerate(as_completed(runs), done + 1):
                 finished.result()
                 self.show(f"{count} of {total} runs done", count, total)
@@ -108,7 +110,17 @@ class Experiment:
             storage.fs.rm(storage.path, recursive=True)
 
 
-def _train_and_test(job: Job, workers: "Workers", storage: UPath, path: UPath) -> None:
+def _gpus_to_test(job: Job, workers: "Workers") -> int:
+    """An LLM may need more GPUs to be tested than one training worker has."""
+    if not (workers.gpus and job.base and isinstance(job.settings, LlmSettings)):
+        return 0
+    capacity = Capacity.of_cluster()
+    gpus = Shape.read(job.base.fetch(weights=False)).gpus_to_serve(capacity.gpu_bytes())
+    capacity.check(1, "GPU", gpus, "labeller")
+    return gpus
+
+
+def _train_and_test(supplies: "Supplies", workers: "Workers", gpus: int, storage: UPath, job: Job, path: UPath) -> None:
     import ray
 
     from sdoh_ray.training.ray_train import MODEL, RESULT, run
@@ -117,12 +129,11 @@ def _train_and_test(job: Job, workers: "Workers", storage: UPath, path: UPath) -
     model, is_llm = None, isinstance(job.settings, LlmSettings)
     storage /= path.stem
     if job.settings.is_trained:
-        checkpoint = run(job, workers, storage, test=None if is_llm else _test)
+        checkpoint = run(job, supplies, workers, storage, test=None if is_llm else _test)
         result, model = json.loads((checkpoint / RESULT).read_bytes()), checkpoint / MODEL
-    if is_llm and job.base:  # it may need more GPUs than one training worker has
-        shape = Shape.read(job.base.fetch(weights=False))
-        gpus = workers.gpus and shape.gpus_to_serve(Capacity.of_cluster().gpu_bytes())
-        result |= ray.get(ray.remote(num_cpus=workers.cpus, num_gpus=gpus, max_calls=1)(_test).remote(job, model))
+    if is_llm:
+        test = ray.remote(num_cpus=workers.cpus, num_gpus=gpus, max_calls=1)(lambda: _test(supplies(job), model))
+        result |= ray.get(test.remote())
     write_whole(path, json.dumps(result).encode())
     if model:
         storage.fs.rm(storage.path, recursive=True)

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from ray import train
 from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Queue
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from upath import UPath
 
 from sdoh_ray.errors import require
 from sdoh_ray.ray_cluster import Capacity, check_visible, is_private, keep_to_own_gpus
-from sdoh_ray.storage import is_local, write_whole
+from sdoh_ray.shipping import ShippedBase
+from sdoh_ray.storage import is_local, locate, write_whole
 from sdoh_ray.training.job import Job
 from sdoh_ray.training.memory import check_plan
 from sdoh_ray.training.settings import LlmSettings, Settings
@@ -81,13 +83,37 @@ def claim_storage(storage: UPath) -> None:
         marker.unlink()
 
 
-def run(job: Job, workers: Workers, storage: UPath, progress: Queue | None = None, test: Test | None = None) -> UPath:
+class Supplies:
+    """What a job reads besides its data. Called in a worker, it returns the job as it can run there."""
+
+    def __init__(self, job: Job) -> None:
+        self.base = job.base and ShippedBase(job.base, isinstance(job.settings, LlmSettings))
+        self.paths = {}  # in full, since workers have another working folder
+        for key in ("template", "adapter"):
+            if (name := getattr(job.settings, key, None)) and (path := locate(name)).exists():
+                self.paths[key] = str(path)
+                check_visible(str(path), f"the {key}")
+
+    def __call__(self, job: Job) -> Job:
+        if self.base:
+            self.base()
+        return replace(job, settings=job.settings.model_copy(update=self.paths))
+
+
+def run(
+    job: Job,
+    supplies: Supplies,
+    workers: Workers,
+    storage: UPath,
+    progress: Queue | None = None,
+    test: Test | None = None,
+) -> UPath:
     """Train, and return the last checkpoint. The same job takes up its earlier checkpoints in `storage`."""
     name = job.key(workers.count)
     trainer = _LeanTrainer(
         _train_in_worker,
         # By reference, because Ray Train logs its config.
-        train_loop_config={"job": ray.put(job), "cpus": workers.cpus, "progress": progress, "test": test},
+        train_loop_config={"job": ray.put((job, supplies)), "cpus": workers.cpus, "progress": progress, "test": test},
         torch_config=_NoRendezvous() if is_private() or workers.count == 1 else TorchConfig(),
         scaling_config=train.ScalingConfig(
             num_workers=workers.count,
@@ -115,7 +141,10 @@ def _arrow_filesystem(path: UPath) -> Any:
 @contextmanager
 def relay(show: Callable[[dict], None]) -> Iterator[Queue]:
     """A queue whose messages are shown in this process."""
-    messages = Queue(actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1})
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    messages = Queue(
+        actor_options={"num_cpus": 0, "max_restarts": -1, "max_task_retries": -1, "scheduling_strategy": here}
+    )
 
     def pump() -> None:
         while (message := messages.get()) is not None:
@@ -193,7 +222,8 @@ def _train_in_worker(config: dict[str, Any]) -> None:
             return
         final = Path(scratch, "final")
         final.mkdir()
-        job = ray.get(config["job"])
+        job, supplies = ray.get(config["job"])
+        job = supplies(job)
         state = fit(job, final / MODEL, resume, on_checkpoint, on_step)
         if is_first:
             tested = config["test"](job, UPath(final / MODEL)) if config["test"] else {}

@@ -47,9 +47,10 @@ def train(
         if plan := sized.plan(job):
             on_plan(plan)
         ray_train.claim_storage(storage)
+        supplies = ray_train.Supplies(job)
         [job] = with_features([job])
         with ray_train.relay(on_step) as progress:
-            checkpoint = ray_train.run(job, sized, storage, progress)
+            checkpoint = ray_train.run(job, supplies, sized, storage, progress)
 
     state = json.loads((checkpoint / ray_train.RESULT).read_bytes())
     with new_folder(target) as draft:

@@ -22,6 +22,9 @@ os.environ.setdefault("DS_ACCELERATOR", best_device().type)
 
 import deepspeed
 
+if best_device().type == "cpu":  # or each new node would first compile this, which only inference uses
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
 
 def _config() -> dict[str, Any]:
     bucket = 50_000_000 if best_device().type == "cuda" else 1_000_000
