@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-engines lint setup setup-engines
+.PHONY: demo test test-engines test-cluster lint setup setup-engines
 
 demo: setup  ## Score the example notes, and show what was found.
 	rm -rf .venv/demo
@@ -11,8 +11,11 @@ demo: setup  ## Score the example notes, and show what was found.
 test: setup .venv/models
 	$(BIN)/pytest -m "not engines"
 
-test-engines: setup-engines  ## The slower tests: DeepSpeed, vLLM, spaCy, MedCAT, a browser and a cluster.
-	$(BIN)/pytest -m engines
+test-engines: setup-engines  ## The slower tests: DeepSpeed, vLLM, spaCy, MedCAT and a browser.
+	$(BIN)/pytest -m engines --ignore tests/test_cluster.py
+
+test-cluster: setup-engines  ## Jobs and the service on three nodes and an S3 server. Needs root. ONLY=TestScoring runs a part.
+	scripts/loopback-only $(BIN)/pytest tests/test_cluster.py -k "$(ONLY)"
 
 lint: setup
 	$(BIN)/ruff check .
