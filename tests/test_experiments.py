@@ -30,8 +30,8 @@ def test_macro_is_given_with_and_without_no_sdoh():
 def test_evaluate_counts_known_errors(sdoh, tiny_cascade, tmp_path):
     rows = [{"text": "She is homeless.", "tags": "housing_undomiciled"}] * 3
     rows += [
-        {"text": "<script>He</script> has a cough.", "tags": "housing_poor"},
-        {"text": "He is married.", "tags": ""},
+        {"text": "He has a cough.", "tags": "housing_poor"},
+        {"text": "He is married. <script>", "tags": ""},
     ]
     result, printed = evaluated(sdoh, tmp_path, rows, "--model", tiny_cascade)
     housing = result["labels"]["housing"]

@@ -188,13 +188,14 @@ def test_the_audit_catches_a_gate_that_loses_too_much(sdoh, tiny, tiny_cascade, 
     config["gates"]["screen"] = float(np.median(screen.scores(pa.array(positives))))
     (model / "config.json").write_text(json.dumps(config))
     notes = write_csv(tmp_path / "notes.csv", note_rows(2000, sentences=40))
-    printed = sdoh("score", notes, "--model", model, "-o", tmp_path / "gated")[1]
+    printed = sdoh("score", notes, "--model", model, "-o", tmp_path / "gated", "--encoding", "ascii")[1]
     sdoh("score", notes, "--model", tiny, "-o", tmp_path / "all")
     gated = summary(tmp_path / "gated")
-    assert (
-        gated["audit"]["low"] < 1 - gated["findings"] / summary(tmp_path / "all")["findings"] < gated["audit"]["high"]
-    )
-    assert f"sdoh cascade --labeller {model} --notes {notes}" in printed
+    lost = 1 - gated["findings"] / summary(tmp_path / "all")["findings"]
+    # Twice the interval's reach: one run in twenty falls outside the interval itself.
+    assert gated["audit"]["lost"] == pytest.approx(lost, abs=gated["audit"]["high"] - gated["audit"]["low"])
+    assert gated["audit"]["high"] - gated["audit"]["low"] < 0.2
+    assert f"sdoh cascade --labeller {model} --notes {notes} -o recalibrated --encoding ascii" in printed
     texts = [note["text"] for note in note_rows(2000, sentences=40)]
     assert gated["findings"] == len(sdoh_ray.load(model).find(sentence_table(texts)))
 

@@ -23,3 +23,4 @@ TextColumn = Annotated[str | None, Option(help="Default: text or note_text.", ri
 IdColumn = Annotated[str | None, Option(help="Default: note_id.", rich_help_panel=_COLUMNS)]
 PatientColumn = Annotated[str | None, Option(help="Default: patient_id or person_id.", rich_help_panel=_COLUMNS)]
 DateColumn = Annotated[str | None, Option(help="Default: date or note_date.", rich_help_panel=_COLUMNS)]
+Sentences = Annotated[bool, Option("--sentences", help="Each row is one sentence: do not split it.")]

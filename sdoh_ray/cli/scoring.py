@@ -2,11 +2,14 @@
 
 import shlex
 import sys
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from sdoh_ray.cli import options as o
+
+if TYPE_CHECKING:
+    from sdoh_ray.data.notes import Reading
 
 _NoText = Annotated[bool, Option("--no-text", help="Keep all note text out of the output.")]
 
@@ -45,10 +48,10 @@ def score(
     patient_column: o.PatientColumn = None,
     date_column: o.DateColumn = None,
     encoding: o.Encoding = "utf-8",
-    sentences: Annotated[bool, Option("--sentences", help="Each row is one sentence: do not split it.")] = False,
+    sentences: o.Sentences = False,
     no_text: _NoText = False,
     address: o.Address = None,
-    actors: Annotated[int | None, Option(min=1, help="CPU actors. Default: one per core now up.")] = None,
+    actors: Annotated[int | None, Option(min=1, help="CPU actors. Default: one per core of the cluster.")] = None,
 ) -> None:
     """Score notes into a folder of findings. The same command resumes, and adds new files."""
     from sdoh_ray.batch.run import score
@@ -78,13 +81,13 @@ def score(
     )
     display.table(("category", "findings"), [(name, f"{n:,}") for name, n in summary["categories"].items()])
     if summary["audit"]:
-        display.say(_audit_line(summary["audit"], model, inputs))
+        display.say(_audit_line(summary["audit"], model, inputs, reading))
     if summary["notes_rejected"]:
         display.say(f"Rejected {summary['notes_rejected']:,} notes. {output.rstrip('/')}/rejected says which, and why.")
         raise Exit(3)
 
 
-def _audit_line(audit: dict[str, Any], model: str, inputs: list[str]) -> str:
+def _audit_line(audit: dict[str, Any], model: str, inputs: list[str], reading: "Reading") -> str:
     if audit["verdict"] == "too small to tell":
         return "Audit: this run is too small to tell how much the gates lost."
     line = (
@@ -92,8 +95,11 @@ def _audit_line(audit: dict[str, Any], model: str, inputs: list[str]) -> str:
         f"(95% interval {audit['low']:.1%} to {audit['high']:.1%}; the budget is {audit['budget']:.1%})."
     )
     if audit["verdict"] == "exceeded":
-        command = shlex.join(["sdoh", "cascade", "--labeller", model, "--notes", *inputs, "-o", "recalibrated"])
-        line += (
-            f"\nThe budget is exceeded. Recalibrate on these notes, then score with --model recalibrated:\n  {command}"
-        )
+        command = ["sdoh", "cascade", "--labeller", model, "--notes", *inputs, "-o", "recalibrated"]
+        command += ["--text-column", reading.text_column] if reading.text_column else []
+        command += ["--id-column", reading.id_column] if reading.id_column else []
+        command += ["--encoding", reading.encoding] if reading.encoding != "utf-8" else []
+        command += ["--sentences"] if reading.sentences else []
+        line += "\nThe budget is exceeded. Recalibrate on these notes, then score with --model recalibrated:\n  "
+        line += shlex.join(command)
     return line

@@ -54,6 +54,7 @@ def cascade(
     text_column: o.TextColumn = None,
     id_column: o.IdColumn = None,
     encoding: o.Encoding = "utf-8",
+    sentences: o.Sentences = False,
     address: o.Address = None,
 ) -> None:
     """Put a screen, a gate or both before a labeller, calibrated to lose few of its findings."""
@@ -71,7 +72,7 @@ def cascade(
     if not (screen or gate_stage):
         raise UserError("With --no-screen and no --gate, nothing stands before the labeller. Give one of them.")
     with new_folder(output) as folder, display.progress("Reading the notes") as show:
-        reading = Reading(text_column, id_column, encoding=encoding)
+        reading = Reading(text_column, id_column, encoding=encoding, sentences=sentences)
         sample = Sample.read(notes + (more_notes or []), reading, examples or (), max_sentences)
         show(f"Labelling {len(sample.sentences):,} sentences")
         with on_cluster(model, address) as running:
