@@ -6,7 +6,9 @@ here=$(dirname "$0")
 work=$2
 
 python "$here/prepare.py" "$1" "$work"
-sdoh train "$work/training.csv" --splits "$work/splits" -o "$work/labeller" \
-  --set epochs=1 --set batch_size=48 --set transformer_dropout=true --set about="$(cat "$here/about.md")"
+sdoh train "$work/round-1/rows.csv" --splits "$work/round-1" -o "$work/first" \
+  --set epochs=1 --set batch_size=48 --set transformer_dropout=true
+sdoh train "$work/round-2/rows.csv" --splits "$work/round-2" -o "$work/labeller" --set start_from="$work/first" \
+  --set epochs=1 --set batch_size=48 --set learning_rate=4e-4 --set about="$(cat "$here/about.md")"
 sdoh cascade --labeller "$work/labeller" --notes "$work/train_notes.parquet" -o "$work/starter"
 rm -r "$work/starter/labeller/splits"

@@ -23,7 +23,7 @@ from sdoh_ray.sentences import split
 HERE = Path(__file__).parent
 WRITTEN = HERE.parent / "sdoh_ray" / "written"
 UNREAD_NEGATIVES = 30_000
-PASSES = 3
+PASSES = {"round-1": 3, "round-2": 2}
 VALIDATION = 1500
 
 Row = tuple[str, str, str | None]  # note_id, sentence, tags; None where no label touches the sentence
@@ -57,27 +57,28 @@ def sentences(notes: dict[str, str], *label_files: str) -> Iterator[Row]:
             yield note_id, " ".join(text[start:end].split()), ",".join(sorted(tags)) if touching else None
 
 
-def passes(labelled: list[Row], unread: list[Row], chance: random.Random) -> Iterator[Row]:
-    """The labelled rows several times over, varied anew each time, and unread sentences as negatives."""
+def passes(labelled: list[Row], unread: list[Row], count: int, chance: random.Random) -> Iterator[Row]:
+    """Unread sentences as negatives, then the labelled rows as they are, then `count - 1` new variants of each."""
     pool = chance.sample(unread, len(labelled) // 2) + [row for row in labelled if row[2]]
     clauses = [(text, tags or "") for _, text, tags in pool if is_clause(text)]
     yield from chance.sample(unread, UNREAD_NEGATIVES)
-    for number in range(PASSES):
+    for number in range(count):
         for note_id, text, tags in labelled:
             yield note_id, *(vary(text, tags, clauses, chance) if number else (text, tags))
 
 
-def write_training(work: Path, labelled: list[Row], unread: list[Row]) -> None:
+def write_rounds(work: Path, labelled: list[Row], unread: list[Row]) -> None:
     """The validation rows are set aside first, so that no variant of one is trained on."""
     chance = random.Random(0)
     chance.shuffle(labelled)
     rest = labelled[VALIDATION:]
     real = [row for row in rest if row[0] and row[2]]  # the notes' tagged sentences are few, and count twice
-    rows = labelled[:VALIDATION] + list(passes(rest + real, unread, chance))
-    write(work / "training.csv", rows)
-    (work / "splits").mkdir(exist_ok=True)
-    for part, numbers in (("validation", range(VALIDATION)), ("train", range(VALIDATION, len(rows))), ("test", ())):
-        (work / "splits" / f"{part}.txt").write_text("".join(f"{number}\n" for number in numbers))
+    for name, count in PASSES.items():
+        rows = labelled[:VALIDATION] + list(passes(rest + real, unread, count, chance))
+        (work / name).mkdir(exist_ok=True)
+        write(work / name / "rows.csv", rows)
+        for part, numbers in (("validation", range(VALIDATION)), ("train", range(VALIDATION, len(rows))), ("test", ())):
+            (work / name / f"{part}.txt").write_text("".join(f"{number}\n" for number in numbers))
 
 
 def write(path: Path, rows: Iterable[Row]) -> None:
@@ -99,7 +100,7 @@ def main(folder: Path, work: Path) -> None:
     negatives = random.Random(0).sample(unread, 4000)
     write(work / "untagged.csv", negatives[:480])
     write(work / "note_sentences.csv", read + negatives)
-    write_training(work, read + [("", e.text, ",".join(e.tags)) for e in read_examples([str(WRITTEN)])[0]], unread)
+    write_rounds(work, read + [("", e.text, ",".join(e.tags)) for e in read_examples([str(WRITTEN)])[0]], unread)
     write(work / "real_test.csv", sentences(test, "test_labels.csv"))
     write(
         work / "written_test.csv",

@@ -15,9 +15,9 @@ def best_temperature(truth: np.ndarray, logits: np.ndarray) -> float:
 
 
 def best_threshold(truth: np.ndarray, scores: np.ndarray) -> float:
-    """The threshold with the best F1. Leaving 0.5 must gain more than a sentence or two could by chance."""
+    """The threshold with the best F1. Leaving 0.5 must gain more than a few sentences could by chance."""
     if truth.sum() < RARE:
         return 0.5
     grid = np.arange(0.15, 0.86, 0.05).round(2)
     f1 = f1_by_column(np.broadcast_to(truth, (len(grid), len(truth))), scores >= grid[:, None], axis=1)
-    return float(grid[np.argmax(f1 - np.abs(grid - 0.5) * 0.5 / np.sqrt(truth.sum()))])
+    return float(grid[np.argmax(f1 - np.abs(grid - 0.5) / np.sqrt(truth.sum()))])
