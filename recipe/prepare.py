@@ -23,7 +23,7 @@ from sdoh_ray.sentences import split
 HERE = Path(__file__).parent
 WRITTEN = HERE.parent / "sdoh_ray" / "written"
 UNREAD_NEGATIVES = 30_000
-PASSES = {"round-1": 3, "round-2": 2}
+REHEARSED = 9000
 VALIDATION = 1500
 
 Row = tuple[str, str, str | None]  # note_id, sentence, tags; None where no label touches the sentence
@@ -67,18 +67,37 @@ def passes(labelled: list[Row], unread: list[Row], count: int, chance: random.Ra
             yield note_id, *(vary(text, tags, clauses, chance) if number else (text, tags))
 
 
-def write_rounds(work: Path, labelled: list[Row], unread: list[Row]) -> None:
+def iteration_1(path: Path) -> Iterator[Row]:
+    """Guevara et al.'s first batch, with our tags. Where ours is too close to call, its own category decides."""
+    with path.open(newline="", encoding="utf-8") as theirs, (HERE / "iteration_1_labels.csv").open(newline="") as ours:
+        for given, read in zip(csv.DictReader(theirs), csv.DictReader(ours), strict=True):
+            if read["tags"] != UNSURE:
+                yield "", given["text"].strip(), read["tags"]
+            elif given["label"] != "PARENT":  # which it gives more freely than we do
+                yield "", given["text"].strip(), given["label"].lower()
+
+
+def write_rounds(work: Path, labelled: list[Row], unread: list[Row], theirs: list[Row]) -> None:
     """The validation rows are set aside first, so that no variant of one is trained on."""
     chance = random.Random(0)
     chance.shuffle(labelled)
-    rest = labelled[VALIDATION:]
-    real = [row for row in rest if row[0] and row[2]]  # the notes' tagged sentences are few, and count twice
-    for name, count in PASSES.items():
-        rows = labelled[:VALIDATION] + list(passes(rest + real, unread, count, chance))
-        (work / name).mkdir(exist_ok=True)
-        write(work / name / "rows.csv", rows)
-        for part, numbers in (("validation", range(VALIDATION)), ("train", range(VALIDATION, len(rows))), ("test", ())):
-            (work / name / f"{part}.txt").write_text("".join(f"{number}\n" for number in numbers))
+    validation, rest = labelled[:VALIDATION], labelled[VALIDATION:]
+    real = [row for row in rest if row[0]]
+    tagged = [row for row in real if row[2]]  # they are few, and count twice
+    rounds = [list(passes(rest + tagged, unread, count, chance)) for count in (3, 2)]
+    # The last is short, and leans towards what our own written sentences are not.
+    varied = [("", *vary(text, tags, [], chance)) for _, text, tags in theirs * 3 if tags]
+    rounds.append(theirs + varied + real + chance.sample(rounds[1], REHEARSED))
+    for number, rows in enumerate(rounds, 1):
+        folder = work / f"round-{number}"
+        folder.mkdir(exist_ok=True)
+        write(folder / "rows.csv", validation + rows)
+        for part, numbers in (
+            ("validation", range(VALIDATION)),
+            ("train", range(VALIDATION, VALIDATION + len(rows))),
+            ("test", ()),
+        ):
+            (folder / f"{part}.txt").write_text("".join(f"{number}\n" for number in numbers))
 
 
 def write(path: Path, rows: Iterable[Row]) -> None:
@@ -100,7 +119,8 @@ def main(folder: Path, work: Path) -> None:
     negatives = random.Random(0).sample(unread, 4000)
     write(work / "untagged.csv", negatives[:480])
     write(work / "note_sentences.csv", read + negatives)
-    write_rounds(work, read + [("", e.text, ",".join(e.tags)) for e in read_examples([str(WRITTEN)])[0]], unread)
+    written = [("", example.text, ",".join(example.tags)) for example in read_examples([str(WRITTEN)])[0]]
+    write_rounds(work, read + written, unread, list(iteration_1(folder / "guevara" / "Iteration_1.csv")))
     write(work / "real_test.csv", sentences(test, "test_labels.csv"))
     write(
         work / "written_test.csv",

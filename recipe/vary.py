@@ -18,8 +18,8 @@ _FILLER = re.compile(r"\b(?:an?|the|to|of|is|are|that|been|in|for) ")
 
 def vary(sentence: str, tags: str, clauses: Sequence[tuple[str, str]], chance: Random) -> tuple[str, str]:
     """The sentence and its tags. One of `clauses` may be joined on, and then adds its own tags."""
-    clause, more = chance.choice(clauses)
-    if chance.random() < 0.12 and is_clause(sentence) and _categories(tags).isdisjoint(_categories(more)):
+    clause, more = chance.choice(clauses) if clauses else ("", "")
+    if clause and chance.random() < 0.12 and is_clause(sentence) and _categories(tags).isdisjoint(_categories(more)):
         first, second = chance.sample([sentence, clause], 2)
         sentence = first.rstrip(".") + chance.choice(("; ", ", ", ", and ", " and ")) + second
         tags = ",".join(filter(None, (tags, more)))
