@@ -68,3 +68,8 @@ def test_classify_reads_standard_input(sdoh, monkeypatch):
 def test_classify_refuses_what_is_not_a_list_of_text(starter, given):
     with pytest.raises(sdoh_ray.UserError):
         starter.classify(given)
+
+
+def test_only_a_ticked_box_is_a_finding(starter):
+    found = starter.classify(["☒ Homeless", "☐ Homeless", "☒ Lives alone", "☐ Lives alone"])
+    assert [[finding.category for finding in findings] for findings in found] == [["housing"], [], ["support"], []]

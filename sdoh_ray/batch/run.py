@@ -21,7 +21,7 @@ from sdoh_ray.data.files import Source, find_sources
 from sdoh_ray.data.notes import BLOCK_CHARACTERS, Reading, check_columns, read_notes
 from sdoh_ray.errors import UserError
 from sdoh_ray.ray_cluster import Capacity, check_visible, cluster_address, connect
-from sdoh_ray.storage import is_local, locate
+from sdoh_ray.storage import locate
 
 COMMIT_SECONDS = 2
 SMALL_CHARACTERS = 12_000_000  # up to here, this process is done before Ray would have paid for its start
@@ -143,9 +143,15 @@ def _check_continues(earlier: dict[str, Any], plan: dict[str, Any], folder: UPat
 
 def _inspect(sources: Sequence[Source], reading: Reading) -> dict[str, str]:
     """Check the files' columns, and return their digests."""
-    with ThreadPoolExecutor(8) as threads:
-        list(threads.map(lambda source: check_columns(source, reading), sources))
-        return dict(zip((source.uri for source in sources), threads.map(_digest, sources), strict=True))
+
+    def inspect(source: Source) -> str:
+        check_columns(source, reading)
+        return _digest(source)
+
+    with ThreadPoolExecutor(8) as threads:  # they would only slow down small files on a disk
+        is_slow = any("://" in source.uri or source.size > 2**20 for source in sources)
+        digests = threads.map(inspect, sources) if is_slow else map(inspect, sources)
+        return dict(zip((source.uri for source in sources), digests, strict=True))
 
 
 def _inspect_on_workers(sources: Sequence[Source], reading: Reading) -> dict[str, str]:
@@ -161,8 +167,8 @@ def _inspect_on_workers(sources: Sequence[Source], reading: Reading) -> dict[str
 
 
 def _digest(source: Source) -> str:
-    path = UPath(source.uri)
-    if not is_local(path):
+    if "://" in source.uri:
+        path = UPath(source.uri)
         info = path.fs.info(path.path)
         return str(
             next((info[key] for key in ("ETag", "etag", "md5Hash") if key in info), None) or path.fs.ukey(path.path)
