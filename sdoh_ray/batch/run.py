@@ -87,9 +87,7 @@ def _scored_blocks(
     characters = sum(s.size * (3 if s.format == "parquet" or s.uri.endswith(".gz") else 1) for s in sources)
     block = BLOCK_CHARACTERS if "screen" in model.gates else BLOCK_CHARACTERS // 20
     if not sources or (characters <= SMALL_CHARACTERS and not cluster_address(address) and not actors):
-        select = steps.Scorer(lambda: model, reading.sentences, labeller=False)
-        label = steps.Scorer(lambda: model, gates=False)
-        yield map(label, _one_ahead(map(select, read_notes(sources, reading, block, done))))
+        yield map(steps.Scorer(lambda: model, reading.sentences), read_notes(sources, reading, block, done))
         return
     with connect(address):
         from sdoh_ray.batch.dataset import NoteFiles, score_files
@@ -99,15 +97,6 @@ def _scored_blocks(
         files = NoteFiles(sources, reading, min(block, max(share, block // 8)), done)
         with closing(score_files(files, model, actors)) as blocks:  # stop Ray Data before Ray itself
             yield blocks
-
-
-def _one_ahead(blocks: Iterator[pa.Table]) -> Iterator[pa.Table]:
-    """Make the next block while this one is used. Reading, splitting and the screen can use only one core."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, blocks, None)
-        while (block := coming.result()) is not None:
-            coming = thread.submit(next, blocks, None)
-            yield block
 
 
 def _write(blocks: Iterator[pa.Table], out: Output, keep_text: bool, on_block: Callable[[Tally], None]) -> float | None:
