@@ -7,6 +7,10 @@ class UserError(Exception):
     """One line that names the cause and the fix. It never quotes a note."""
 
 
+class SentenceError(UserError):
+    """A library failed on one sentence. A batch run rejects its note and goes on."""
+
+
 def require(module: str, extra: str) -> None:
     """Stop with the install command if an optional part is missing."""
     if find_spec(module) is None:

@@ -100,6 +100,17 @@ def test_importing_medcat_asks_for_no_update():
     assert not _get_config("medcat")["enabled"]
 
 
+def test_a_failing_pack_does_not_quote_the_text(resources, monkeypatch):
+    def brittle(text):
+        raise ValueError(text)
+
+    linker = Linker(Resource("cui", resources["cui"]))
+    assert linker([""])["spans"].to_pylist() == [[]]
+    monkeypatch.setattr(linker.cat, "get_entities", brittle)
+    with pytest.raises(UserError, match=r"failed on a sentence \(ValueError\)\. Check"):
+        linker(["secret"])
+
+
 def test_a_pack_of_medcat_1_loads_quietly_and_without_its_add_ons(tmp_path, capsys):
     from medcat.utils.legacy.convert_cdb import EXPECTED_USEFUL_KEYS
 

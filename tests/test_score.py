@@ -17,6 +17,7 @@ from support import labelled_rows, note_rows, read_rows, write_csv
 import sdoh_ray
 from sdoh_ray.batch import output, run, steps
 from sdoh_ray.data.notes import MAX_NOTE_CHARACTERS, Reading
+from sdoh_ray.errors import SentenceError
 from sdoh_ray.sentences import sentence_table
 
 COLUMNS = ["note_id", "start", "end", "sentence", "category", "attribute", "adverse", "score", "patient_id", "date"]
@@ -74,7 +75,8 @@ def test_offsets_and_counts_hold_for_any_text(tiny, texts):
     assert all(texts[int(f["note_id"]) - 1][f["start"] : f["end"]] == f["sentence"] for f in findings)
 
 
-def test_a_bad_note_is_rejected_alone_and_never_quoted(score, expected, tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [ValueError, SentenceError])
+def test_a_bad_note_is_rejected_alone_and_never_quoted(error, score, expected, tmp_path, monkeypatch):
     rows = note_rows(20)
     wanted = expected(rows[:3] + rows[4:7] + rows[8:])
     rows[3]["text"], rows[7]["text"] = "Secret poison.", "x" * (MAX_NOTE_CHARACTERS + 1)
@@ -82,14 +84,14 @@ def test_a_bad_note_is_rejected_alone_and_never_quoted(score, expected, tmp_path
 
     def brittle(texts, *rest):
         if "Secret poison." in texts:
-            raise ValueError("cannot split: Secret poison.")
+            raise error("cannot split: Secret poison.")
         return split(texts, *rest)
 
     monkeypatch.setattr(steps, "split_notes", brittle)
     status, *printed = score(write_csv(tmp_path / "notes.csv", rows))
     assert (status, found(tmp_path / "out")) == (3, wanted)
     assert read_rows(tmp_path / "out" / "rejected", "note_id", "row", "reason") == [
-        ("0003", 5, "scoring failed (ValueError)"),
+        ("0003", 5, f"scoring failed ({error.__name__})"),
         ("0007", 9, "longer than the limit of 1,000,000 characters"),
     ]
     assert "Secret" not in "".join(printed)

@@ -10,7 +10,8 @@ import pyarrow.compute as pc
 from sdoh_ray.batch import audit
 from sdoh_ray.cascade import FINDING, UNANSWERED, Cascade, Tally, present, split_notes
 from sdoh_ray.data.notes import NOTES
-from sdoh_ray.errors import UserError
+from sdoh_ray.errors import SentenceError, UserError
+from sdoh_ray.isolation import isolated
 
 IDS = ("note_id", "patient_id", "date")
 NEGATIVE = pa.schema(map(FINDING.field, ("start", "end", "sentence", "score")))
@@ -75,20 +76,19 @@ def label(model: Cascade, notes: pa.Table) -> pa.Table:
 
 def isolating(step: Callable[[pa.Table], pa.Table], notes: pa.Table, model_works: Callable[[], None]) -> pa.Table:
     """Run a step so that a note that breaks it is rejected alone. A broken model still stops the run."""
-    try:
-        return step(notes)
-    except (UserError, OSError):
-        raise
-    except Exception as error:
-        failure = type(error).__name__  # its message may quote the note
-    model_works()
-    if len(notes) > 1:
-        halves = notes.slice(0, len(notes) // 2), notes.slice(len(notes) // 2)
-        return pa.concat_tables(isolating(step, half, model_works) for half in halves)
-    emptied = {"text": pa.array([""], NOTES.field("text").type), "reason": [f"scoring failed ({failure})"]}
-    if "selected" in notes.column_names:
-        emptied["selected"] = pa.array([[]], notes["selected"].type)
-    return step(_with(notes, **emptied))
+
+    def check(error: Exception) -> None:
+        if isinstance(error, UserError | OSError) and not isinstance(error, SentenceError):
+            raise error
+        model_works()
+
+    def reject(note: pa.Table, failure: str) -> pa.Table:
+        emptied = {"text": pa.array([""], NOTES.field("text").type), "reason": [f"scoring failed ({failure})"]}
+        if "selected" in note.column_names:
+            emptied["selected"] = pa.array([[]], note["selected"].type)
+        return step(_with(note, **emptied))
+
+    return pa.concat_tables(isolated(step, notes, check, reject))
 
 
 def total(notes: pa.Table) -> Tally:

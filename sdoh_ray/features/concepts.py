@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from sdoh_ray.errors import UserError, first_line, require
+from sdoh_ray.errors import SentenceError, UserError, first_line, require
 from sdoh_ray.features.extractor import MARKS, Extractor, Resource
 from sdoh_ray.models.devices import pad, token_batches
 from sdoh_ray.models.hub import Pretrained
@@ -43,7 +43,9 @@ class Linker(Extractor):
     @cached_property
     def cat(self) -> Any:
         from medcat.cat import CAT
+        from medcat.tokenizing.spacy_impl import tokenizers
 
+        tokenizers.ensure_spacy_model = lambda name: None  # it would install the pipeline that a pack names
         try:
             folder = self.path
             if folder.is_file():  # MedCAT would unpack it beside the original, from every actor at once
@@ -61,13 +63,14 @@ class Linker(Extractor):
             raise self.resource.unusable(f"({self.path}) does not load: {first_line(error)}") from None
 
     def __call__(self, texts: Sequence[str]) -> pa.Table:
-        rows = [
-            sorted(
-                (mention["start"], mention["end"], self._concept(mention["cui"]))
-                for mention in self.cat.get_entities(text)["entities"].values()
-            )
-            for text in texts
-        ]
+        cat = self.cat
+        try:
+            found = [cat.get_entities(text).get("entities", {}).values() for text in texts]
+        except Exception as error:  # its message may quote the text
+            raise SentenceError(
+                f"The pack {self.path} failed on a sentence ({type(error).__name__}). Check that it runs by itself."
+            ) from None
+        rows = [sorted((m["start"], m["end"], self._concept(m["cui"])) for m in mentions) for mentions in found]
         return pa.table({"spans": pa.array(rows, MARKS)})
 
     def _concept(self, cui: str) -> str:

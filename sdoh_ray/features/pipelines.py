@@ -11,7 +11,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from sdoh_ray.errors import UserError, first_line, require
+from sdoh_ray.errors import SentenceError, first_line, require
 from sdoh_ray.features import worker
 from sdoh_ray.features.extractor import MARKS, Extractor, Resource
 
@@ -42,7 +42,7 @@ class Tagger(Extractor):
             marks = self.pipeline.mark(list(texts))
         except Exception as error:
             cause = error if isinstance(error, ChildProcessError) else type(error).__name__  # never the text
-            raise UserError(
+            raise SentenceError(
                 f"The pipeline {self.resource.name} failed on a sentence ({cause}). "
                 "Check that it runs by itself, and has enough memory."
             ) from None

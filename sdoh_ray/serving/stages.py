@@ -14,6 +14,7 @@ from ray import serve
 
 from sdoh_ray.cascade import Cascade, Tally, split_notes
 from sdoh_ray.errors import UserError
+from sdoh_ray.isolation import isolated
 from sdoh_ray.ray_cluster import keep_to_own_gpus
 from sdoh_ray.serving.access import confine_replica_port
 
@@ -88,18 +89,17 @@ class Worker:
 
     def answer(self, parcels: list[Parcel]) -> list[Reply]:
         """A call that breaks the batch fails alone."""
-        try:
-            return self._together(parcels)
-        except Exception as error:
+
+        def check(error: Exception) -> None:
             log_failure(error)
-        try:
             self.warm_up()
+
+        try:
+            parts = isolated(self._together, parcels, check, lambda *_: [Reply(self.model.fingerprint)])
+            return [reply for part in parts for reply in part]
         except Exception:
             self.broken = True
             return [Reply(self.model.fingerprint, broken=True) for _ in parcels]
-        if len(parcels) == 1:
-            return [Reply(self.model.fingerprint)]
-        return self.answer(parcels[: len(parcels) // 2]) + self.answer(parcels[len(parcels) // 2 :])
 
     def _together(self, parcels: list[Parcel]) -> list[Reply]:
         tally = Tally({f"{type(self).__name__.lower()}.batches": 1})
