@@ -1,6 +1,7 @@
 import csv
 import json
 import random
+from dataclasses import replace
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -8,7 +9,12 @@ import pytest
 from sklearn.metrics import f1_score
 from support import labelled_rows, run, write_csv
 
+from sdoh_ray.data.splits import Split
+from sdoh_ray.errors import UserError
 from sdoh_ray.evaluation.metrics import score_labels
+from sdoh_ray.training.experiment import Experiment
+from sdoh_ray.training.job import Job
+from sdoh_ray.training.settings import load_settings
 
 
 def evaluated(sdoh, tmp_path, rows, *arguments):
@@ -87,6 +93,31 @@ def test_crossval_learns_and_a_rerun_does_only_what_is_missing(tmp_path):
     assert macro_f1(out) == pytest.approx(scores, abs=0.1)
     assert (out / "runs" / "0-0.json").stat().st_mtime_ns == kept
     assert "other settings" in crossval(data, out, "--set", "seed=5", status=2).stderr
+
+
+@pytest.mark.parametrize("edited", ["template text", "split rows", None])
+def test_a_rerun_stops_if_a_file_of_its_settings_was_edited(edited, labelled, tmp_path):
+    template, out = tmp_path / "prompt.jinja", tmp_path / "out"
+    template.write_text("Tags of {{ text }}:")
+    settings = load_settings("tiny-llama", [f"template={template}"])
+    experiment = Experiment([str(labelled)], str(out), settings)
+    examples, labels = experiment.labelled
+    job = Job(settings, labels, None, Split(examples[2:], examples[:1], examples[1:2]))
+    experiment.claim({}, job)
+    if edited == "split rows":
+        job = replace(job, split=Split(examples[2:], examples[1:2], examples[:1]))
+    elif edited:
+        key = job.key(1)
+        template.write_text("Needs of {{ text }}:")
+        assert job.key(1) != key
+    else:  # a folder of 0.1.0 records neither, and still resumes
+        manifest = json.loads((out / "experiment.json").read_text())
+        del manifest["template text"], manifest["split rows"]
+        (out / "experiment.json").write_text(json.dumps(manifest))
+        experiment.claim({}, job)
+        edited, experiment.settings = "settings", load_settings("tiny")
+    with pytest.raises(UserError, match=f"other {edited}"):
+        experiment.claim({}, job)
 
 
 def test_crossval_scores_at_chance_on_shuffled_labels_with_repeated_rows(tmp_path):

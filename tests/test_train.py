@@ -121,3 +121,12 @@ def test_splits_keep_texts_and_patients_together(stock_phrase):
     assert stock_phrase or len(kept) == len(examples)
     present = category_matrix(examples, LABELS)
     assert present[parts == 2].sum(axis=0) / present.sum(axis=0) == pytest.approx(0.2, abs=0.08)
+
+
+def test_folds_may_share_a_gpu_but_the_workers_of_one_run_do_not(monkeypatch):
+    from sdoh_ray.ray_cluster import Capacity
+    from sdoh_ray.training.ray_train import Workers
+
+    nodes = [{"CPU": 8, "GPU": 2}]
+    monkeypatch.setattr(Capacity, "of_cluster", lambda: Capacity(nodes, nodes))
+    assert [Workers.fitting(load_settings("encoder"), count).gpus for count in (1, 2)] == [0.25, 1]

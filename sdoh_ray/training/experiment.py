@@ -58,7 +58,7 @@ class Experiment:
     def run(self, jobs: dict[str, Job], design: dict[str, Any]) -> dict[str, dict[str, Any]]:
         """Each job's history and test predictions. `design` is what else must not change in a rerun."""
         check_features(jobs.values())
-        self._claim(design)
+        self.claim(design, next(iter(jobs.values())))
         paths = {name: self.folder / "runs" / f"{name}.json" for name in jobs}
         if missing := [name for name in jobs if not paths[name].exists()]:
             with connect(self.address):
@@ -73,18 +73,22 @@ class Experiment:
         writer.writerows(rows)
         write_whole(self.folder / name, text.getvalue().encode())
 
-    def _claim(self, design: dict[str, Any]) -> None:
+    def claim(self, design: dict[str, Any], first: Job) -> None:
+        """Make the folder, or check that it holds this same experiment."""
         rows = [(e.text, e.tags, e.adverse, e.group) for e in self.labelled[0]]
+        parts = [[e.number for e in part] for part in first.split.parts.values()]
+        files = {"template text": _digest(first.template), "split rows": _digest(parts)}
         manifest = design | {
             "format_version": FORMAT_VERSION,
             "settings": self.settings.model_dump(mode="json", exclude_defaults=True, exclude={"gpus_per_worker"}),
-            "data": hashlib.sha256(repr(rows).encode()).hexdigest()[:16],
+            "data": _digest(rows),
         }
+        manifest |= files
         path = self.folder / _MANIFEST
         if not path.exists():
             check_vacant(self.folder)
             write_whole(path, json.dumps(manifest, indent=2).encode())
-        earlier = json.loads(path.read_bytes())
+        earlier = files | json.loads(path.read_bytes())  # the folders of 0.1.0 do not record these
         if changed := [key for key in manifest if earlier.get(key) != manifest[key]]:
             raise UserError(f"{self.folder} holds a run with other {changed[0]}. Give -o a new folder.")
 
@@ -108,6 +112,10 @@ class Experiment:
             threads.shutdown(wait=False, cancel_futures=True)
         if storage.exists():
             storage.fs.rm(storage.path, recursive=True)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
 
 
 def _gpus_to_test(job: Job, workers: "Workers") -> int:

@@ -66,15 +66,20 @@ class Job:
     def annotate(self) -> Annotate | None:
         return (lambda texts: [self.spans[text] for text in texts]) if self.features else None
 
+    @property
+    def template(self) -> bytes:
+        """The content of the user's own prompt file, if there is one."""
+        name = getattr(self.settings, "template", None)
+        return locate(name).read_bytes() if name and locate(name).is_file() else b""
+
     def key(self, workers: int) -> str:
         """Equal for two jobs only if one may resume from the other's checkpoints."""
         weights = self.start and zlib.crc32(self.start.weights)
         rows = [
             [(example.text, example.tags, example.adverse) for example in part] for part in self.split.parts.values()
         ]
-        return hashlib.sha256(
-            repr((self.settings, self.base, self.features, weights, rows, workers)).encode()
-        ).hexdigest()[:12]
+        identity = repr((self.settings, self.base, self.features, weights, rows, workers))
+        return hashlib.sha256(identity.encode() + self.template).hexdigest()[:12]
 
     def write_card(self, folder: Path, title: str, best: dict) -> None:
         counts = Counter(tag for example in self.split.train for tag in example.tags)

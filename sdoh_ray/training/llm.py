@@ -67,8 +67,8 @@ class LlmLearner(Learner):
             nn.init.constant_(self.head.bias, -2)
 
     def forward(self, examples: Sequence[Example]) -> tuple[Tensor, Tensor | None]:
-        rows, firsts = self.prompts.rows([example.text for example in examples])
         if self.has_head:
+            rows, firsts = self.prompts.rows([example.text for example in examples])
             states = self._states(rows)[np.arange(len(rows)), np.array(list(map(len, rows))) - 1]
             logits = highest(self.head(states), firsts)
             return tag_loss(logits, examples, self.config.labels), logits

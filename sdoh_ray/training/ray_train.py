@@ -20,7 +20,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from upath import UPath
 
 from sdoh_ray.errors import require
-from sdoh_ray.ray_cluster import Capacity, check_visible, is_private, keep_to_own_gpus
+from sdoh_ray.ray_cluster import Capacity, check_visible, is_private
 from sdoh_ray.shipping import ShippedBase
 from sdoh_ray.storage import is_local, locate, write_whole
 from sdoh_ray.training.job import Job
@@ -45,6 +45,7 @@ class Workers:
         capacity = Capacity.of_cluster()
         gpus = settings.gpus_per_worker if capacity.most("GPU") else 0
         if gpus:
+            gpus = gpus if count == 1 else 1  # NCCL refuses two workers of a run on one GPU
             capacity.check(count, "GPU", gpus, "workers")
             return cls(count, min(1, capacity.most("CPU") * gpus / capacity.most("GPU")), gpus)
         capacity.check(count, "CPU", 0.5, "workers")
@@ -126,6 +127,8 @@ def run(
             storage_filesystem=None if is_local(storage) else _arrow_filesystem(storage),
             checkpoint_config=train.CheckpointConfig(num_to_keep=1),
             failure_config=train.FailureConfig(max_failures=3),
+            # Ray Train starts CUDA before any code of ours runs, and leaves other workers' GPUs visible.
+            worker_runtime_env={"env_vars": {} if workers.gpus else {"CUDA_VISIBLE_DEVICES": ""}},
         ),
     )
     result = trainer.fit()
@@ -187,7 +190,6 @@ class _FileBackend(Backend):
 
 
 def _meet(url: str) -> None:
-    keep_to_own_gpus()
     from torch import cuda, distributed
 
     context = train.get_context()
@@ -197,7 +199,6 @@ def _meet(url: str) -> None:
 
 
 def _train_in_worker(config: dict[str, Any]) -> None:
-    keep_to_own_gpus()
     import torch
 
     from sdoh_ray.training.loop import State, fit
