@@ -1,4 +1,4 @@
-"""Write the starter model's training and test files from the public notes and our labels.
+"""Write the starter model's labelled sentences and test files from the public data and our labels.
 
 python recipe/prepare.py NOTES_FOLDER WORK_FOLDER
 """
@@ -13,18 +13,13 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from vary import vary
 
 from sdoh_ray.data.files import find_sources
-from sdoh_ray.data.labelled import UNSURE, read_examples
+from sdoh_ray.data.labelled import UNSURE
 from sdoh_ray.data.notes import Reading, read_notes
 from sdoh_ray.sentences import split
 
 HERE = Path(__file__).parent
-WRITTEN = HERE.parent / "sdoh_ray" / "written"
-# Training on the other written files too gave more false alarms on real notes: see docs/starter.md.
-TRAINED_ON = "contrasts dictated forms mixed shorthand social_work summaries_needs summaries_support"
-UNREAD_NEGATIVES = 4000
 
 Row = tuple[str, str, str | None]  # note_id, sentence, tags; None where no label touches the sentence
 
@@ -40,7 +35,7 @@ def notes_in(path: Path) -> dict[str, str]:
 
 
 def sentences(notes: dict[str, str], *label_files: str) -> Iterator[Row]:
-    """Every sentence, with the tags of the labelled spans that overlap it."""
+    """Every sentence, with the tags of the labelled spans that overlap it. A row for just that sentence overrules."""
     spans = defaultdict(list)
     for name in label_files:
         with (HERE / name).open(newline="") as file:
@@ -50,11 +45,22 @@ def sentences(notes: dict[str, str], *label_files: str) -> Iterator[Row]:
         found = split(text)
         for start, end in found:
             touching = [(a, b, tags) for a, b, tags in spans[note_id] if a < end and b > start]
+            touching = [span for span in touching if span[:2] == (start, end)][-1:] or touching
             tags = {tag for _, _, given in touching for tag in given.split(",") if tag}
             # Tags on a span of several sentences do not say which of them they are for.
             if any(given and sum(c < b and d > a for c, d in found) > 1 for a, b, given in touching):
                 tags = {UNSURE}
             yield note_id, " ".join(text[start:end].split()), ",".join(sorted(tags)) if touching else None
+
+
+def iteration_1(path: Path) -> Iterator[Row]:
+    """Guevara et al.'s first batch, with our tags. Where ours is too close to call, its own category decides."""
+    with path.open(newline="", encoding="utf-8") as theirs, (HERE / "iteration_1_labels.csv").open(newline="") as ours:
+        for given, read in zip(csv.DictReader(theirs), csv.DictReader(ours), strict=True):
+            if read["tags"] != UNSURE:
+                yield "", given["text"], read["tags"]
+            elif given["label"] != "PARENT":  # which it gives more freely than we do
+                yield "", given["text"], given["label"].lower()
 
 
 def write(path: Path, rows: Iterable[Row]) -> None:
@@ -71,18 +77,15 @@ def main(folder: Path, work: Path) -> None:
         pq.write_table(pa.table({"note_id": list(part), "text": list(part.values())}), work / f"{name}_notes.parquet")
 
     rows = list(sentences(train, "note_labels.csv", "mined_labels.csv"))
-    read = [row for row in rows if row[2] is not None]
-    unread = random.Random(0).sample([row for row in rows if row[2] is None], UNREAD_NEGATIVES)
-    write(work / "note_sentences.csv", read + unread)
-    # Guevara's 480 sentences all have tags. Experiments join these to them, as the paper joins MIMIC's.
-    write(work / "untagged.csv", unread[:480])
-    chance = random.Random(0)
-    written, _ = read_examples(str(WRITTEN / f"{name}.csv") for name in TRAINED_ON.split())
-    varied = [("", vary(e.text, chance), ",".join(e.tags)) for e in written]
-    write(work / "written_sentences.csv", varied)
-    # A second round teaches bare statements, among a sample of the rest so that nothing is unlearned.
-    short = [("", e.text, ",".join(e.tags)) for e in read_examples([str(HERE / "short_sentences.csv")])[0]]
-    write(work / "second_round.csv", short * 3 + chance.sample(read + unread + varied, 4500))
+    read, unread = [row for row in rows if row[2] is not None], [row for row in rows if row[2] is None]
+    write(work / "read.csv", read)
+    write(work / "unread.csv", unread)
+    write(work / "iteration_1.csv", iteration_1(folder / "guevara" / "Iteration_1.csv"))
+    # These two are for experiments. Guevara's 480 sentences all have tags, so the paper joins untagged ones to them.
+    negatives = random.Random(0).sample(unread, 4000)
+    write(work / "note_sentences.csv", read + negatives)
+    write(work / "untagged.csv", negatives[:480])
+
     write(work / "real_test.csv", sentences(test, "test_labels.csv"))
     write(
         work / "written_test.csv",
