@@ -36,6 +36,7 @@ from sdoh_ray.cascade import Cascade, Gate, Stage, Tally, present
 from sdoh_ray.data.labelled import Example
 from sdoh_ray.data.splits import Split
 from sdoh_ray.labels import SDOH
+from sdoh_ray.loading import load_stage
 from sdoh_ray.models.folder import WEIGHTS
 from sdoh_ray.models.llm_size import GIB, Shape
 from sdoh_ray.models.torch_setup import best_device, fast_dtype
@@ -136,10 +137,7 @@ def train(name: str, folder: Path, preset: str, overrides: list[str], text: Text
 
 
 def spread_gate(folder: Path, sentences: list[str]) -> None:
-    """Stretch a gate's logits, which are all alike, so that 7% are positive and 5% within 2 of the threshold.
-
-    Those near it are scored again in fp32, so their share decides the gate's speed.
-    """
+    """Stretch a gate's logits, which are all alike, so that 7% are positive and 5% within 2 of the threshold."""
     scores = sdoh_ray.load(folder, precise=True).labeller.scores(pa.array(sentences))[:, 0].astype(float)
     logits = np.log(scores / (1 - scores))
     middle = np.quantile(logits, 1 - PASSING)
@@ -239,7 +237,7 @@ def main(size: Size, work: Path) -> None:
     spread_head(work / "head")
     print()
 
-    gates = {"gate": GateByLot(sdoh_ray.load(gate).labeller, 0.5)}
+    gates = {"gate": GateByLot(load_stage(gate, is_gate=True), 0.5)}
     model = replace(sdoh_ray.load(work / "head"), gates=gates)
     model.labeller.engine.packed = True  # as on a GPU, so that `--tiny` tries it
     speed(model, roberta, text, size)

@@ -1,6 +1,6 @@
 """Draw one round's training rows, most often from what the last round's model finds hard.
 
-python recipe/draw.py WORK_FOLDER ROUND ROWS
+python recipe/draw.py WORK_FOLDER ROUND ROWS UNTAGGED_WEIGHT
 """
 
 import sys
@@ -40,12 +40,12 @@ def difficulty(examples: list[Example], model: Path) -> np.ndarray:
     return np.cbrt(np.nanmax(np.abs(scores - targets(examples, labeller.labels)), axis=1))
 
 
-def main(work: Path, number: int, count: int) -> None:
+def main(work: Path, number: int, count: int, untagged_weight: float) -> None:
     chance = Random(number)
     weighted = weighted_examples(work)
     validation = [example for example in weighted if is_validation(example)]
     examples = [example for example in weighted if not is_validation(example)]
-    weights = np.array([weighted[example] for example in examples])
+    weights = np.array([weighted[e] * (1 if e.tags else untagged_weight) for e in examples])
     pairs = [(example.text, ",".join(example.tags)) for example in examples]
     clauses = [pair for pair in pairs if is_clause(pair[0])]
     if number > 1:
@@ -65,4 +65,4 @@ def main(work: Path, number: int, count: int) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]))
+    main(Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3]), float(sys.argv[4]))

@@ -32,7 +32,8 @@ def load(model: str | os.PathLike = "starter", precise: bool = False) -> Cascade
         return Cascade(load_stage(folder, precise), {}, folder, fingerprint(folder))
     config = CascadeConfig.read(folder)
     gates: dict[str, Gate] = {
-        name: Gate(load_stage(folder / name, precise), threshold) for name, threshold in config.gates.items()
+        name: Gate(load_stage(folder / name, precise, is_gate=True), threshold)
+        for name, threshold in config.gates.items()
     }
     return Cascade(load_stage(folder / LABELLER, precise), gates, folder, fingerprint(folder), config.budget)
 
@@ -49,16 +50,16 @@ def model_folder(model: str | os.PathLike) -> Path:
     return cached(f"models/{hashlib.sha256(repr(listing).encode()).hexdigest()[:16]}", partial(download, place))
 
 
-def load_stage(folder: Path, precise: bool = False) -> Stage:
+def load_stage(folder: Path, precise: bool = False, is_gate: bool = False) -> Stage:
     match read_config(folder).get("kind"):
         case "screen":
             return Screen(folder)
         case "encoder" if features := EncoderConfig.read(folder).features:
             from sdoh_ray.features.annotator import Annotator
 
-            return Encoder(folder, Annotator(features, folder), precise)
+            return Encoder(folder, Annotator(features, folder), precise, is_gate)
         case "encoder":
-            return Encoder(folder, precise=precise)
+            return Encoder(folder, None, precise, is_gate)
         case "llm":
             from sdoh_ray.models.llm import Llm
 

@@ -114,6 +114,7 @@ def _user_error_in(error: BaseException) -> UserError | None:
             seen.add(id(inner))
             pending += [inner.__cause__, inner.__context__, getattr(inner, "cause", None)]
             pending += getattr(inner, "worker_failures", {}).values()
+            pending += [given for given in inner.args if isinstance(given, BaseException)]  # of an actor's start
     return None
 
 

@@ -110,12 +110,13 @@ def new_folder(target: str | os.PathLike | UPath) -> Iterator[Path]:
     """A local draft that becomes `target` only if the block finishes."""
     target = locate(target)
     check_vacant(target)
-    parent = Path(target.parent.path if is_local(target) else tempfile.gettempdir())
+    can_rename = is_local(target) and not os.path.ismount(target.path)
+    parent = Path(target.parent.path if can_rename else tempfile.gettempdir())
     draft = parent / f".{target.name}.{uuid.uuid4().hex[:8]}"
     draft.mkdir(parents=True)
     try:
         yield draft
-        if is_local(target):
+        if can_rename:
             draft.replace(target.path)
         else:
             target.fs.put(f"{draft}/", target.path, recursive=True)

@@ -101,3 +101,13 @@ def test_a_bundle_changes_nothing_that_exists(tiny, sdoh, tmp_path):
         assert status == 2
         assert message in error
     assert (files(tiny), files(tmp_path)) == (before, ["mine.txt"])
+
+
+def test_the_output_may_be_a_mount_point(sdoh, tiny, tmp_path, monkeypatch):
+    volume = tmp_path / "volume"
+    volume.mkdir()
+    inode = volume.stat().st_ino
+    monkeypatch.setattr("os.path.ismount", lambda path: str(path) == str(volume))
+    assert sdoh("bundle", tiny, "-o", volume)[0] == 0
+    assert volume.stat().st_ino == inode  # a mount point cannot be replaced
+    assert sdoh_ray.load(volume).fingerprint == sdoh_ray.load(tiny).fingerprint

@@ -137,3 +137,11 @@ def test_a_ticked_box_and_an_empty_one_are_different_tokens(tmp_path):
     tokenizer = Tokenizer.from_str(EncoderLearner(job, job.settings).tokenizer.to_str())
     tokens = [tokenizer.encode(f"{box} Homeless").tokens for box in ("☒", "[✓]", "[x]", "☐", "[ ]")]
     assert tokens[0] == tokens[1] == tokens[2] != tokens[3] == tokens[4]
+
+
+def test_a_gate_spends_no_time_in_fp32(tiny_cascade, monkeypatch):
+    monkeypatch.setattr("sdoh_ray.models.encoder.RECHECK_WITHIN", 100)
+    model = sdoh_ray.load(tiny_cascade)
+    model.warm_up()
+    assert "plain" in vars(model.labeller.runtime)
+    assert "plain" not in vars(model.gates["gate"].stage.runtime)

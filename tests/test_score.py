@@ -197,7 +197,7 @@ def test_the_audit_catches_a_gate_that_loses_too_much(sdoh, tiny, tiny_cascade, 
     # Twice the interval's reach: one run in twenty falls outside the interval itself.
     assert gated["audit"]["lost"] == pytest.approx(lost, abs=gated["audit"]["high"] - gated["audit"]["low"])
     assert gated["audit"]["high"] - gated["audit"]["low"] < 0.2
-    assert f"sdoh cascade --labeller {model} --notes {notes} -o recalibrated --encoding ascii" in printed
+    assert f"sdoh cascade --labeller {model} --notes {notes} -o recalibrated --encoding ascii --budget 0.01" in printed
     texts = [note["text"] for note in note_rows(2000, sentences=40)]
     assert gated["findings"] == len(sdoh_ray.load(model).find(sentence_table(texts)))
 

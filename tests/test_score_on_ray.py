@@ -16,6 +16,7 @@ from support import (
     SDOH,
     is_loopback,
     kill_tree,
+    labelled_rows,
     listeners_until_it_ends,
     note_rows,
     read_rows,
@@ -113,6 +114,18 @@ def test_score_dataset(sdoh, tiny_cascade, notes, tmp_path):
         with sdoh_ray.connect():
             import ray
             sdoh_ray.score_dataset(ray.data.read_parquet("notes.parquet"), model=sys.argv[1]).write_parquet("found")
+
+            whole = ray.data.from_items([{"note_id": "1", "text": sys.argv[2]}])
+            model = sdoh_ray.load(sys.argv[1], precise=True)
+            found = sdoh_ray.score_dataset(whole, model, sentences=True).take_all()
+            [wanted] = model.classify([sys.argv[2]])
+            assert wanted and [(f["sentence"], f["score"]) for f in found] == [(f.sentence, f.score) for f in wanted]
+            try:
+                sdoh_ray.score_dataset(ray.data.from_items([{"note_id": "1", "body": "a"}]), model).count()
+            except sdoh_ray.UserError as error:
+                print(error)
     """
-    subprocess.run([sys.executable, "-c", script, tiny_cascade], cwd=tmp_path, check=True, timeout=300)
+    two = " ".join([row["text"] for row in labelled_rows(20) if row["tags"]][:2])
+    command = [sys.executable, "-c", script, tiny_cascade, two]
+    assert "no column" in subprocess.check_output(command, cwd=tmp_path, text=True, timeout=300)
     assert read_rows(tmp_path / "found") == read_rows(tmp_path / "out" / "findings")

@@ -8,9 +8,11 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import ray
 from ray.data import Dataset, Datasource, ReadTask
 from ray.data.block import BlockMetadata
@@ -27,11 +29,11 @@ from sdoh_ray.ray_cluster import Capacity, is_private, quieten
 
 _TASK_BYTES = 16 * 2**20  # small files share a read task, up to this much
 _TASK_FILES = 2000
-_DATASET_NOTES = 256  # in a block made from a user's Dataset
+_DATASET_NOTES = 4096  # of a user's Dataset are cut into blocks at a time
 _GPU_BLOCKS = 4  # hold enough passed sentences to fill a GPU
 
 
-def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter", **columns: str) -> Dataset:
+def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter", **columns: Any) -> Dataset:
     """A Dataset of notes to one of findings. `columns` may name `text_column`, `id_column` and so on.
 
     A note that cannot be scored stops the run, since a Dataset of findings has no place to list it.
@@ -39,9 +41,11 @@ def score_dataset(notes: Dataset, model: str | os.PathLike | Cascade = "starter"
     model = model if isinstance(model, Cascade) else load(model)
     model.prepare()
     light = {"batch_format": "pyarrow", "num_cpus": 0.1}
-    reading = Reading(**columns)  # type: ignore[arg-type]
-    blocks = notes.map_batches(_as_block, fn_args=[reading], batch_size=_DATASET_NOTES, **light)
-    return score_blocks(blocks.repartition(target_num_rows_per_block=1), model).map_batches(_findings, **light)
+    reading = Reading(**columns)
+    blocks = notes.map_batches(_as_blocks, fn_args=[reading], batch_size=_DATASET_NOTES, **light)
+    blocks.context.raise_original_map_exception = True  # so that a UserError arrives as one
+    blocks = blocks.repartition(target_num_rows_per_block=1)
+    return score_blocks(blocks, model, reading.sentences).map_batches(_findings, **light)
 
 
 def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Generator[pa.Table]:
@@ -51,6 +55,7 @@ def score_files(files: "NoteFiles", model: Cascade, actors: int | None) -> Gener
     readers = ray.data.TaskPoolStrategy(size=min(tasks, max(4, cores // 8)))
     blocks = quieten(ray.data.read_datasource(files, num_cpus=SLIVER, compute=readers, override_num_blocks=tasks))
     blocks.context.target_max_block_size = blocks.context.target_min_block_size = 1  # pass each row on at once
+    blocks.context.execution_no_progress_timeout_s = 4 * 3600  # a new GPU node may take long to fetch a 70B model
     options = blocks.context.execution_options
     options.resource_limits = options.resource_limits.copy(object_store_memory=cores * 16 * BLOCK_CHARACTERS)
     scored = score_blocks(blocks, model, files.reading.sentences, actors)
@@ -124,20 +129,23 @@ def _read(sources: list[Source], reading: Reading, block: int, done: Mapping[str
     return map(_pack, read_notes(sources, reading, block, done))
 
 
-def _pack(notes: pa.Table) -> pa.Table:
-    return pa.table({"notes": pa.ListArray.from_arrays([0, len(notes)], notes.to_struct_array().combine_chunks())})
+def _pack(notes: pa.Table, starts: Sequence[int] = (0,)) -> pa.Table:
+    rows = notes.to_struct_array().combine_chunks()
+    return pa.table({"notes": pa.ListArray.from_arrays([*starts, len(notes)], rows)})
 
 
 def _unpack(blocks: pa.Table) -> pa.Table:
     return pa.Table.from_struct_array(blocks["notes"].combine_chunks().flatten())
 
 
-def _as_block(batch: pa.Table, reading: Reading) -> pa.Table:
+def _as_blocks(batch: pa.Table, reading: Reading) -> pa.Table:
     columns = reading.columns
     batch = batch.rename_columns(list(map(column_key, batch.column_names)))
     reading.check("The dataset", batch.column_names)
     rows = batch.select([name for names in columns.values() for name in names if name in batch.column_names])
-    return _pack(pa.Table.from_pylist([as_note(fields, columns) for fields in rows.to_pylist()], NOTES))
+    notes = pa.Table.from_pylist([as_note(fields, columns) for fields in rows.to_pylist()], NOTES)
+    blocks = np.cumsum(pc.binary_length(notes["text"])) // (BLOCK_CHARACTERS // 2)
+    return _pack(notes, np.unique(blocks, return_index=True)[1].tolist())
 
 
 def _findings(blocks: pa.Table) -> pa.Table:

@@ -24,6 +24,7 @@ class ShippedModel:
 
     def __init__(self, model: Cascade) -> None:
         self.folder, self.fingerprint = model.folder, model.fingerprint
+        self.precise = getattr(model.labeller, "precise", False)
         self.copy: ShippedFiles | None = None
         self.needs: list[Callable[[], object]] = []
         if is_private():
@@ -39,8 +40,8 @@ class ShippedModel:
         for deliver in self.needs:
             deliver()
         if not self.copy or (self.folder.is_dir() and fingerprint(self.folder) == self.fingerprint):
-            return load(self.folder)
-        return load(self.copy())
+            return load(self.folder, self.precise)
+        return load(self.copy(), self.precise)
 
 
 def _needs(stage: Stage) -> Iterator[Callable[[], object]]:

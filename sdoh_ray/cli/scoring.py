@@ -81,13 +81,14 @@ def score(
     )
     display.table(("category", "findings"), [(name, f"{n:,}") for name, n in summary["categories"].items()])
     if summary["audit"]:
-        display.say(_audit_line(summary["audit"], model, inputs, reading))
+        display.say(_audit_line(summary, model, inputs, reading))
     if summary["notes_rejected"]:
         display.say(f"Rejected {summary['notes_rejected']:,} notes. {output.rstrip('/')}/rejected says which, and why.")
         raise Exit(3)
 
 
-def _audit_line(audit: dict[str, Any], model: str, inputs: list[str], reading: "Reading") -> str:
+def _audit_line(summary: dict[str, Any], model: str, inputs: list[str], reading: "Reading") -> str:
+    audit = summary["audit"]
     if audit["verdict"] == "too small to tell":
         return "Audit: this run is too small to tell how much the gates lost."
     line = (
@@ -98,8 +99,10 @@ def _audit_line(audit: dict[str, Any], model: str, inputs: list[str], reading: "
         command = ["sdoh", "cascade", "--labeller", model, "--notes", *inputs, "-o", "recalibrated"]
         command += ["--text-column", reading.text_column] if reading.text_column else []
         command += ["--id-column", reading.id_column] if reading.id_column else []
+        command += ["--patient-column", reading.patient_column] if reading.patient_column else []
         command += ["--encoding", reading.encoding] if reading.encoding != "utf-8" else []
         command += ["--sentences"] if reading.sentences else []
+        command += ["--budget", str(audit["budget"]), *([] if "screen" in summary["stages"] else ["--no-screen"])]
         line += "\nThe budget is exceeded. Recalibrate on these notes, then score with --model recalibrated:\n  "
         line += shlex.join(command)
     return line

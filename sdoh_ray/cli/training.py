@@ -53,6 +53,7 @@ def cascade(
     max_sentences: Annotated[int, Option(min=100, help="How many of the notes' sentences to label.")] = 200_000,
     text_column: o.TextColumn = None,
     id_column: o.IdColumn = None,
+    patient_column: o.PatientColumn = None,
     encoding: o.Encoding = "utf-8",
     sentences: o.Sentences = False,
     address: o.Address = None,
@@ -63,16 +64,18 @@ def cascade(
     from sdoh_ray.cli import display
     from sdoh_ray.data.notes import Reading
     from sdoh_ray.errors import UserError
-    from sdoh_ray.loading import load
+    from sdoh_ray.loading import load, load_stage
     from sdoh_ray.storage import new_folder
     from sdoh_ray.training.calibration import Sample, build_cascade
 
     model = load(labeller)
-    gate_stage = load(gate).labeller if gate else model.gates["gate"].stage if "gate" in model.gates else None
+    gate_stage = model.gates["gate"].stage if "gate" in model.gates else None
+    if gate:
+        gate_stage = load_stage(load(gate).labeller.folder, is_gate=True)
     if not (screen or gate_stage):
         raise UserError("With --no-screen and no --gate, nothing stands before the labeller. Give one of them.")
     with new_folder(output) as folder, display.progress("Reading the notes") as show:
-        reading = Reading(text_column, id_column, encoding=encoding, sentences=sentences)
+        reading = Reading(text_column, id_column, patient_column, encoding=encoding, sentences=sentences)
         sample = Sample.read(notes + (more_notes or []), reading, examples or (), max_sentences)
         show(f"Labelling {len(sample.sentences):,} sentences")
         with on_cluster(model, address) as running:

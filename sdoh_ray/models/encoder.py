@@ -119,7 +119,9 @@ class Inputs:
 class Encoder:
     """A transformer under two convolutions. It runs in int8 on CPUs and bf16 on GPUs, or plainly in fp32."""
 
-    def __init__(self, folder: Path, annotate: Annotate | None = None, precise: bool = False) -> None:
+    def __init__(
+        self, folder: Path, annotate: Annotate | None = None, precise: bool = False, is_gate: bool = False
+    ) -> None:
         check_files(folder)
         self.folder = folder
         self.config = EncoderConfig.read(folder)
@@ -127,6 +129,7 @@ class Encoder:
         self.thresholds = self.config.thresholds
         self.annotate = annotate
         self.precise = precise
+        self.rechecks = not (precise or is_gate)  # a gate's threshold lies where few findings do
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -156,7 +159,7 @@ class Encoder:
         inputs = Inputs(sentences.to_pylist(), self.tokenizer, self.config, self.annotate)
         logits = np.empty((len(inputs.lengths), len(self.labels.outputs)), np.float32)
         self._fill(logits, inputs, np.arange(len(logits)), self.precise)
-        if not self.precise:
+        if self.rechecks:
             self._fill(logits, inputs, np.flatnonzero(self._is_close(logits)), precise=True)
         return sigmoid(best_window(logits, inputs.firsts, self.config))
 

@@ -21,12 +21,12 @@ from sdoh_ray.models.network import load_network
 from sdoh_ray.models.screen import ScreenConfig, word_pieces
 
 EMBEDDINGS = "sentence-transformers/all-MiniLM-L6-v2"  # where no stage is an encoder
-WIDTH = 48
-MOST_STEPS = 24_000
+WIDTH = 72
+MOST_STEPS = 12_000  # more would learn the written sentences by heart, and lose more in notes
 BATCH = 96
 LONGEST = 256  # pieces of a sentence that training reads
 PIECE_DROPOUT = 0.1
-JOINED = 0.3  # of sentences get another joined on, so that a medical setting does not hide a fact
+JOINED = 0.1  # of sentences get another joined on, so that a medical setting does not hide a fact
 NOISE = 0.4  # on the embeddings, so that a word's neighbours in meaning pass with it
 
 
@@ -37,7 +37,7 @@ class ScreenNetwork(nn.Module):
         super().__init__()
         self.embeddings = functional.normalize(embeddings - embeddings.mean(dim=0), dim=1) * 8
         self.projection = nn.Sequential(
-            nn.Linear(embeddings.shape[1], 128), nn.GELU(), nn.Linear(128, WIDTH), nn.ReLU()
+            nn.Linear(embeddings.shape[1], 256), nn.GELU(), nn.Linear(256, WIDTH), nn.ReLU()
         )
         self.convolution = nn.Linear(3 * WIDTH, WIDTH)
         self.hidden = nn.Linear(2 * WIDTH, 128)
@@ -77,7 +77,7 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
         target = torch.maximum(wanted[batch], wanted[others] * torch.from_numpy(joined)[:, None])
         mask &= random.random(mask.shape) >= PIECE_DROPOUT
         logits = network(torch.from_numpy(ids[mask]), torch.from_numpy(mask).nonzero()[:, 0].contiguous(), BATCH)
-        functional.binary_cross_entropy_with_logits(logits, target).backward()
+        _loss(logits, target).backward()
         optimizer.step()
         schedule.step()
         optimizer.zero_grad()
@@ -89,6 +89,12 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
     categories = LabelSet(categories=dict.fromkeys(labels.categories))
     ScreenConfig(labels=categories, thresholds=[0.5] * scores.shape[1]).write(folder)
     write_card(folder, "Screen", {"Data": f"Fitted to a labeller's scores on {len(rows):,} sentences."})
+
+
+def _loss(logits: Tensor, target: Tensor) -> Tensor:
+    """A miss costs more than a false alarm, and it is the highest score that passes a sentence."""
+    each = functional.binary_cross_entropy_with_logits(logits, target, pos_weight=torch.tensor(3.0))
+    return each + 0.3 * functional.binary_cross_entropy_with_logits(logits.amax(dim=1), target.amax(dim=1))
 
 
 def _pretrained_pieces(stages: list[Stage]) -> tuple[Tokenizer, Tensor]:
