@@ -30,8 +30,8 @@ class Client:
     def url(self):
         return f"http://127.0.0.1:{self.port}"
 
-    def send(self, method, path, **options):
-        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": "application/json"}
+    def send(self, method, path, kind="application/json", **options):
+        headers = {"Authorization": f"Bearer {self.key}", "Content-Type": kind}
         with requests.Session() as session:
             session.trust_env = False
             return session.request(method, self.url + path, headers=headers, timeout=300, **options)

@@ -34,7 +34,8 @@ def test_a_threshold_holds_its_budget_on_new_findings(count):
 
 def test_a_cascade_can_be_calibrated_anew(sdoh, tiny_cascade, notes, tmp_path):
     arguments = ["--labeller", tiny_cascade, "--notes", notes, notes, "--max-sentences", 1000, "--budget", 0.05]
-    assert sdoh("cascade", *arguments, "-o", tmp_path / "new")[0] == 0
+    status, printed, _ = sdoh("cascade", *arguments, "-o", tmp_path / "new")
+    assert (status, "the budget is no guarantee" in printed) == (0, True)
     model = sdoh_ray.load(tmp_path / "new")
     assert (list(model.gates), model.budget) == (["screen", "gate"], 0.05)
 

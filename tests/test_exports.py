@@ -121,6 +121,7 @@ def test_patients_sum_up_the_findings(scored, export):
 def test_patients_says_what_it_cannot_tell(chosen, export):
     [row] = export(chosen({"date": "01/02/2024"}, {"date": "02/01/2024"}, {"patient_id": None}), "patients")
     assert (row["findings"], row["any_adverse"], row["first_date"], row["last_date"]) == ("2", "", "", "")
+    assert row["adverse_findings"] == ""
     assert "1 findings are left out" in export.said
     assert "ambiguous" in export.said
 

@@ -94,6 +94,7 @@ def test_a_bad_note_is_rejected_alone_and_never_quoted(error, score, expected, t
         ("0003", 5, f"scoring failed ({error.__name__})"),
         ("0007", 9, "longer than the limit of 1,000,000 characters"),
     ]
+    assert f"The first: scoring failed ({error.__name__})." in printed[0]
     assert "Secret" not in "".join(printed)
 
 

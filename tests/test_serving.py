@@ -120,6 +120,11 @@ def test_a_bad_request_is_explained_without_its_text(server, path, body, status,
     assert response.headers["X-Model-Fingerprint"]
 
 
+def test_a_missing_content_type_is_named(server):
+    response = server.send("POST", "/v1/classify", "text/plain", data='{"sentences": []}')
+    assert (response.status_code, "Content-Type" in response.text) == (422, True)
+
+
 def test_a_body_of_unstated_length_is_limited_too(server):
     assert server.send("POST", "/v1/score", data=iter([b" " * 2**20] * 5)).status_code == 413
 

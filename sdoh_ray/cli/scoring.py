@@ -83,7 +83,10 @@ def score(
     if summary["audit"]:
         display.say(_audit_line(summary, model, inputs, reading))
     if summary["notes_rejected"]:
+        from sdoh_ray.batch.exports.scored import ScoredRun
+
         display.say(f"Rejected {summary['notes_rejected']:,} notes. {output.rstrip('/')}/rejected says which, and why.")
+        display.say(f"The first: {next(ScoredRun(output).rows('rejected', ['reason']))['reason']}.")
         raise Exit(3)
 
 

@@ -66,7 +66,7 @@ def cascade(
     from sdoh_ray.errors import UserError
     from sdoh_ray.loading import load, load_stage
     from sdoh_ray.storage import new_folder
-    from sdoh_ray.training.calibration import Sample, build_cascade
+    from sdoh_ray.training.calibration import ENOUGH, Sample, build_cascade
 
     model = load(labeller)
     gate_stage = model.gates["gate"].stage if "gate" in model.gates else None
@@ -83,4 +83,9 @@ def cascade(
         rows = build_cascade(folder, model.labeller, gate_stage, sample, scores, budget, screen, show)
     display.say("What passed the gates, of the sentences kept apart to set their thresholds:\n")
     display.table(list(rows[0]), [list(row.values()) for row in rows])
+    if any(row[ENOUGH] == "no" for row in rows):
+        display.say(
+            "With too few findings, the gates pass more than they need to, and the budget is no guarantee. "
+            "Give more notes, or --examples.\n"
+        )
     display.say(f"Saved the cascade in {output}")

@@ -237,7 +237,8 @@ def missing_column(where: str, wanted: Collection[str]) -> UserError:
     # It lists no columns: in a file with no header, they would be a note's text.
     return UserError(
         f"{where} has no column named {' or '.join(map(repr, wanted))}. "
-        "Add or rename the column in its header, or check the column options and --encoding."
+        "Rename the column in its header, or check --encoding. "
+        "For notes, --text-column, --id-column and the like take other names."
     )
 
 

@@ -79,7 +79,8 @@ def read_examples(
                 shown = f" {tag!r}" if re.fullmatch(r"[a-z]+(_[a-z]+)?", tag) else ""
                 raise UserError(
                     f"{example.source}, row {example.row}: unknown tag{shown}. The categories are "
-                    f"{', '.join(labels.categories)}; correct it, or train with --set labels=FILE."
+                    f"{', '.join(labels.categories)}; correct it. For tags of your own, train with --set labels=FILE "
+                    "and evaluate with that --model."
                 )
     return examples, labels
 

@@ -161,6 +161,8 @@ def make_api(service: Service) -> FastAPI:
     @api.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> Response:
         """FastAPI's own reply repeats the input."""
+        if isinstance(error.body, bytes):  # it was left unparsed
+            return service.respond(422, detail="Send JSON, with the header Content-Type: application/json.")
         first = error.errors()[0]
         return service.respond(422, detail=f"{'.'.join(map(str, first['loc']))}: {first['msg']}.")
 

@@ -22,6 +22,7 @@ from sdoh_ray.sentences import sentence_table
 WRITTEN = Path(__file__).parent.parent / "written"
 KEPT_APART = 0.3
 HEADROOM = 0.9  # aiming at the budget itself would exceed it every other time
+ENOUGH = "enough findings"
 _FEWEST_FINDINGS = 10
 
 
@@ -75,7 +76,8 @@ def build_cascade(
         on_step("Fitting the screen")
         wanted = np.nan_to_num(scores[:, : found.shape[1]])
         encoders = [labeller] if gate is None else [labeller, gate]
-        fit_screen(folder / "screen", sample.sentences.filter(~apart), wanted[~apart], labels, encoders)
+        fitted = sample.sentences.filter(~apart), sample.is_written[~apart], wanted[~apart]
+        fit_screen(folder / "screen", *fitted, labels, encoders)
         stages["screen"] = Screen(folder / "screen")
     if gate:
         stages["gate"] = gate
@@ -98,6 +100,7 @@ def build_cascade(
             "category": category,
             "in notes": _kept(has & ~is_written, passed),
             "in examples": _kept(has & is_written, passed),
+            ENOUGH: "yes" if (has.sum() + 1) * budget >= len(stages) else "no",
         }
         for category, has in zip(labels.categories, found.T, strict=True)
     ]
@@ -106,6 +109,7 @@ def build_cascade(
             "category": "any sentence",
             "in notes": _kept(~is_written, passed),
             "in examples": _kept(is_written, passed),
+            ENOUGH: "yes" if (watched[-1].sum() + 1) * budget >= len(stages) else "no",
         }
     )
     _write_card(folder, list(stages), budget, rows)
@@ -159,7 +163,7 @@ def _write_card(folder: Path, gates: list[str], budget: float, rows: list[dict])
             "About": about,
             "Calibration": f"The gates are set to lose at most {budget:.1%} of the labeller's findings. This is what "
             "passed them, among the sentences on which their thresholds were set.\n\n"
-            + "\n".join(f"| {' | '.join(cells)} |" for cells in (rows[0], ["---"] * 3, *(r.values() for r in rows))),
+            + "\n".join(f"| {' | '.join(cells)} |" for cells in (rows[0], ["---"] * 4, *(r.values() for r in rows))),
             "Stages": "Each stage's folder has a card of its own.",
         },
     )

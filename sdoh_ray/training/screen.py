@@ -26,7 +26,8 @@ MOST_STEPS = 12_000  # more would learn the written sentences by heart, and lose
 BATCH = 96
 LONGEST = 256  # pieces of a sentence that training reads
 PIECE_DROPOUT = 0.1
-JOINED = 0.1  # of sentences get another joined on, so that a medical setting does not hide a fact
+NOTE_WEIGHT = 3  # of a sentence of the notes, against a written one
+JOINED = 0.3  # of sentences get another joined on, so that a medical setting does not hide a fact
 NOISE = 0.4  # on the embeddings, so that a word's neighbours in meaning pass with it
 
 
@@ -55,9 +56,12 @@ class ScreenNetwork(nn.Module):
         return self.output(self.hidden(functional.dropout(pooled, 0.1, self.training)).relu())
 
 
-def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: LabelSet, stages: list[Stage]) -> None:
+def fit_screen(
+    folder: Path, sentences: pa.Array, is_written: np.ndarray, scores: np.ndarray, labels: LabelSet, stages: list[Stage]
+) -> None:
     """Write a screen that ranks sentences as `scores`, the labeller's per category, do."""
     torch.manual_seed(0)
+    torch.set_flush_denormal(True)  # or the gradients of unused units slow a CPU down
     random = np.random.default_rng(0)
     tokenizer, embeddings = _pretrained_pieces(stages)
     pieces, offsets = word_pieces(sentences, tokenizer)
@@ -65,8 +69,9 @@ def fit_screen(folder: Path, sentences: pa.Array, scores: np.ndarray, labels: La
 
     # A near miss shows where findings lie, so the labeller's doubts are magnified.
     wanted = torch.sigmoid((torch.from_numpy(scores).float().logit(1e-6) + 3) / 1.5)
-    interest = wanted.amax(dim=1).double().numpy()
-    weights = interest / interest.sum() + 1 / len(rows)  # half the draws go to the few that matter
+    plain = np.where(is_written, 1, NOTE_WEIGHT)
+    interest = plain * wanted.amax(dim=1).double().numpy()
+    weights = interest / interest.sum() + plain / plain.sum()  # half the draws go to the few that matter
     steps = min(MOST_STEPS, 200 + len(rows) // 3)
     network = ScreenNetwork(embeddings, scores.shape[1])
     optimizer = torch.optim.AdamW(network.parameters(), weight_decay=0.05, fused=True)

@@ -13,6 +13,8 @@ from sdoh_ray.training.job import Job, check_features, with_features
 from sdoh_ray.training.prompted import write_untrained
 from sdoh_ray.training.settings import LlmSettings, Settings
 
+_FEWEST_STEPS = 80
+
 
 def train(
     data: Sequence[str],
@@ -39,6 +41,9 @@ def train(
     )
     job = Job.plan(settings, labels, split)
     check_features([job])
+    if (steps := settings.epochs * -(-len(job.split.train) // settings.batch_size)) < _FEWEST_STEPS:
+        enough = -(-_FEWEST_STEPS * settings.epochs // steps)
+        on_plan(f"These few sentences make only {steps} steps. If the model finds too little, --set epochs={enough}.")
     storage = target.with_name(f"{target.name}.checkpoints")
     with connect(address):
         from sdoh_ray.training import ray_train

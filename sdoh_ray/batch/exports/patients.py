@@ -82,4 +82,6 @@ def _summarise(best_first: Iterator[sqlite3.Row]) -> tuple[Row, set[str]]:
         dates.add(finding["date"])
         adverse.add(finding["adverse"])
     any_adverse = True if 1 in adverse else None if None in adverse else False
+    if any_adverse is None:
+        row["adverse_findings"] = None
     return row | {"notes": len(notes), "any_adverse": any_adverse, "tags": ",".join(sorted(tags))}, dates - {None}
