@@ -16,18 +16,24 @@ from sdoh_ray.models.folder import TOKENIZER, WEIGHTS, StageConfig, check_files
 from sdoh_ray.models.windows import sigmoid
 
 _BATCH_PIECES = 2048  # so that a batch stays in the CPU's cache
+_KNOWN_WORDS = 100_000  # about 20 MB
 
 
 class ScreenConfig(StageConfig):
     kind: Literal["screen"] = "screen"
 
 
-def word_pieces(sentences: pa.Array, tokenizer: Tokenizer) -> tuple[np.ndarray, np.ndarray]:
-    """All the sentences' piece ids, and the offsets that part them. Each distinct word is tokenized once."""
+def word_pieces(
+    sentences: pa.Array, tokenizer: Tokenizer, known: dict[str, list[int]]
+) -> tuple[np.ndarray, np.ndarray]:
+    """All the sentences' piece ids, and the offsets that part them. Each word is tokenized once, into `known`."""
     split = pc.utf8_split_whitespace(pc.utf8_lower(sentences))
     words = pc.dictionary_encode(split.flatten())
-    spaced = [f" {word}" for word in words.dictionary.to_pylist()]
-    ids = [encoding.ids or [0] for encoding in tokenizer.encode_batch_fast(spaced, add_special_tokens=False)]
+    distinct = words.dictionary.to_pylist()
+    new = [word for word in distinct if word not in known]
+    encodings = tokenizer.encode_batch_fast([f" {word}" for word in new], add_special_tokens=False)
+    known.update(zip(new, (encoding.ids or [0] for encoding in encodings), strict=True))
+    ids = [known[word] for word in distinct]
     of_word = pa.ListArray.from_arrays(np.cumsum([0, *map(len, ids)]), np.fromiter(chain.from_iterable(ids), np.int32))
     pieces = of_word.take(words.indices)
     return pieces.values.to_numpy(), pieces.offsets.to_numpy()[split.offsets.to_numpy()]
@@ -40,6 +46,7 @@ class Screen:
         config = ScreenConfig.read(folder)
         self.labels = config.labels
         self.thresholds = config.thresholds
+        self.known: dict[str, list[int]] = {}
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -56,7 +63,9 @@ class Screen:
         weights = self.weights
         width = weights["table"].shape[1]
         before, own, after = np.split(weights["convolution.weight"].T, 3)
-        pieces, offsets = word_pieces(sentences, self.tokenizer)
+        if len(self.known) > _KNOWN_WORDS:
+            self.known = {}
+        pieces, offsets = word_pieces(sentences, self.tokenizer, self.known)
         lengths = np.diff(offsets)
         pooled = np.empty((len(lengths), 2 * width), np.float32)
         for batch in token_batches(lengths, _BATCH_PIECES, padded=False):

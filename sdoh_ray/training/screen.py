@@ -64,7 +64,7 @@ def fit_screen(
     torch.set_flush_denormal(True)  # or the gradients of unused units slow a CPU down
     random = np.random.default_rng(0)
     tokenizer, embeddings = _pretrained_pieces(stages)
-    pieces, offsets = word_pieces(sentences, tokenizer)
+    pieces, offsets = word_pieces(sentences, tokenizer, {})
     rows = [row[:LONGEST].tolist() for row in np.split(pieces, offsets[1:-1])]
 
     # A near miss shows where findings lie, so the labeller's doubts are magnified.
