@@ -1,4 +1,4 @@
-# The labeller of `starter`: a LoRA adapter and head over a 12-layer encoder. Minutes on a laptop.
+# A labeller like `starter`'s: a LoRA adapter and head over a 12-layer encoder. Minutes on a laptop.
 base: intfloat/e5-small-v2
 lora_rank: 24
 epochs: 4
