@@ -116,8 +116,10 @@ def test_the_cpu_file_serves_a_model_without_gates_from_a_url(client, tiny):
 
 
 def test_the_gpu_file_asks_for_a_gpu_for_the_labeller_alone(client, two_step):
+    from ray import serve
     from ray.serve.context import _get_global_client
 
+    serve.delete("sdoh")  # or Serve may wake the labeller for the last test's requests
     content = config("gpu.yaml")
     app = content["applications"][0]
     app["args"]["model"] = str(two_step)
