@@ -100,18 +100,10 @@ def build_cascade(
             "category": category,
             "in notes": _kept(has & ~is_written, passed),
             "in examples": _kept(has & is_written, passed),
-            ENOUGH: "yes" if (has.sum() + 1) * budget >= len(stages) else "no",
+            ENOUGH: "yes" if (counts.sum() + 1) * budget >= len(stages) else "no",
         }
-        for category, has in zip(labels.categories, found.T, strict=True)
+        for category, has, counts in zip([*labels.categories, "any sentence"], [*found.T, True], watched, strict=True)
     ]
-    rows.append(
-        {
-            "category": "any sentence",
-            "in notes": _kept(~is_written, passed),
-            "in examples": _kept(is_written, passed),
-            ENOUGH: "yes" if (watched[-1].sum() + 1) * budget >= len(stages) else "no",
-        }
-    )
     _write_card(folder, list(stages), budget, rows)
     return rows
 
